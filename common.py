@@ -104,9 +104,10 @@ def measure(pi: Distribution, values: Tensor | None, batch: Batch) -> dict[str, 
 # ------------------------------------------- The rollout -------------------------------------------
 
 MAX_ROLLOUT = 2**28  # steps × numbers in an observation, taken as 64 at least: about 8 GB at its peak
-MAX_EPISODE = 50_000  # how many further steps to wait for the end of a whole episode
+MAX_EPISODE = 50_000  # steps to wait for the end of a whole episode, in an env with no time limit
 RANK, RANKS = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))  # torchrun sets these
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+WORKERS = max(CORES // int(os.getenv("LOCAL_WORLD_SIZE", "1")), 1)  # the ranks on a machine share its cores
 
 
 class RunError(Exception):
@@ -117,25 +118,25 @@ def make_env(env: str | EnvSpec, **kwargs: Any) -> gym.Env:
     """`gym.make`, for envs whose spaces the scripts can learn on."""
     if isinstance(env, str) and ":" in env:
         sys.path.append(os.getcwd())  # where the module of "module:Id-v0" usually is
-    with suppress(ImportError):
-        import mujoco
-
-        # Left alone, MuJoCo writes a log file to the working directory, and grumbles about HalfCheetah.
-        mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print(text, file=sys.stderr))
     try:
+        with suppress(ImportError):
+            import mujoco
+
+            # Left alone, MuJoCo writes a log file to the working directory, and grumbles about HalfCheetah.
+            mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print(text, file=sys.stderr))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is out of date")  # the published scores are on v4 or older
             made = gym.make(env, disable_env_checker=True, **kwargs)
-        flat = made.observation_space.is_np_flattenable
     except Exception as error:
         raise RunError(f"cannot make env {getattr(env, 'id', env)!r}: {error!r}") from error
     space = made.action_space
-    if not (
-        isinstance(space, gym.spaces.Discrete) or (isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f")
-    ):
+    continuous = isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f"
+    if not (continuous or isinstance(space, gym.spaces.Discrete)):
         raise RunError(f"unsupported action space {space}: use Discrete, or a Box of floats")
-    if not flat:
-        raise RunError(f"unsupported observation space {made.observation_space}: it has no fixed size")
+    try:
+        gym.spaces.flatdim(made.observation_space)
+    except (ValueError, NotImplementedError) as error:
+        raise RunError(f"unsupported observation space {made.observation_space}: it does not flatten") from error
     return made
 
 
@@ -162,17 +163,20 @@ class Normalizer:
 
     mean: Any = 0.0
     var: Any = 1.0
-    count: Any = 0
+    count: int = 0
+
+    def __post_init__(self) -> None:
+        self.mean, self.var = np.array(self.mean), np.array(self.var)  # a checkpoint holds them as lists
 
     def update(self, x: np.ndarray) -> None:
-        self.count = self.count + len(x)
+        self.count += len(x)
         share, shift = len(x) / self.count, x.mean(0) - self.mean
         self.mean = self.mean + share * shift
         self.var = (1 - share) * (self.var + share * shift**2) + share * x.var(0)
 
     def __call__(self, x: np.ndarray) -> Tensor:
         if self.count:
-            x = ((x - self.mean) / np.sqrt(np.add(self.var, 1e-8))).clip(-10, 10)
+            x = ((x - self.mean) / np.sqrt(self.var + 1e-8)).clip(-10, 10)
         return torch.from_numpy(x.astype(np.float32))
 
 
@@ -197,6 +201,7 @@ class Envs:
 
     def __init__(self, spec: EnvSpec, rows: list[int], num_envs: int) -> None:
         self.envs = {i: make_env(spec) for i in rows}
+        self.longest = spec.max_episode_steps or MAX_EPISODE
         self.obs_space = self.envs[rows[0]].observation_space
         self.to_env = action_mapper(self.envs[rows[0]].action_space)
         self.obs = np.zeros((num_envs, gym.spaces.flatdim(self.obs_space)))
@@ -223,9 +228,8 @@ class Envs:
         paths: dict[int, list[tuple]] = {i: [] for i in self.envs}
         running = dict(self.envs)
         with seeded(seed):
-            for t in range(steps + MAX_EPISODE):
-                obs = self.obs.copy()
-                actions = policy(normalize(obs)).sample().numpy()
+            for t in range(steps + self.longest):
+                actions = policy(normalize(self.obs)).sample().numpy()
                 legal = self.to_env(actions)
                 # All the steps and then all the book-keeping: each loop stays in the processor's cache.
                 outcomes = [(i, env, *env.step(legal[i])) for i, env in running.items()]
@@ -233,18 +237,17 @@ class Envs:
                     reward, ended = float(reward), bool(terminated or truncated)
                     total, discounted, length = self.tally[i]
                     self.tally[i] = tally = (total + reward, gamma * discounted + reward, length + 1)
-                    next_obs = self.observe(i, next_obs, reward)
+                    obs, next_obs = self.obs[i].copy(), self.observe(i, next_obs, reward)
                     done = t + 1 >= steps and (ended or not whole)
-                    paths[i].append((obs[i], actions[i], reward, next_obs, bool(terminated), ended, done, t, *tally))
+                    paths[i].append((obs, actions[i], reward, next_obs, bool(terminated), ended, done, t, *tally))
                     if ended:
                         self.tally[i] = (0.0, 0.0, 0)
                         self.observe(i, env.reset()[0])
                     if done:
                         del running[i]
                 if not running:
-                    return [
-                        np.array(column) for column in zip(*(row for p in paths.values() for row in p), strict=True)
-                    ]
+                    rows = (row for path in paths.values() for row in path)
+                    return [np.array(column) for column in zip(*rows, strict=True)]
         raise RunError(f"whole episodes are needed, but one has lasted {MAX_EPISODE} steps: give the env a time limit")
 
     def close(self) -> None:
@@ -316,7 +319,7 @@ class Rollout:
         self.workers: dict[Connection, multiprocessing.Process] = {}
         for share in others:
             pipe, far_end = multiprocessing.Pipe()
-            make_envs = CloudpickleWrapper(partial(Envs, self.spec, share, num_envs))
+            make_envs = CloudpickleWrapper[Any](partial(Envs, self.spec, share, num_envs))
             self.workers[pipe] = multiprocessing.Process(target=work, args=(far_end, make_envs), daemon=True)
             self.workers[pipe].start()
             far_end.close()
@@ -340,7 +343,7 @@ class Rollout:
         if RANKS > 1:
             dist.destroy_process_group()
 
-    def map(self, job: Callable[[Envs], Any]) -> list:
+    def map(self, job: Callable) -> list:
         """Call `job` on every share of the envs at once. Returns the results in the envs' order."""
         if RANK == 0:
             broadcast(job)
@@ -374,14 +377,10 @@ class Rollout:
         args, old_agent = self.args, copy.deepcopy(agent).requires_grad_(False).cpu()
         job = partial(Envs.run, policy=old_agent, normalize=self.normalize, steps=steps, whole=whole_episodes)
         shares = self.map(partial(job, gamma=args.gamma, seed=new_seed()))
-        obs, actions, rewards, next_obs, terminated, ended, done, t, total, discounted, length = map(
-            np.concatenate, zip(*shares, strict=True)
-        )
-        order = np.argsort(t, kind="stable")
-        self.episodes += [
-            (self.steps + n + 1, total[order[n]].item(), length[order[n]].item())
-            for n in np.flatnonzero(ended[order]).tolist()
-        ]
+        columns = map(np.concatenate, zip(*shares, strict=True))
+        obs, actions, rewards, next_obs, terminated, ended, done, t, total, discounted, length = columns
+        step = self.steps + 1 + t.argsort(kind="stable").argsort()  # each row's number, in order of time
+        self.episodes += sorted(zip(step[ended].tolist(), total[ended].tolist(), length[ended].tolist(), strict=True))
         self.steps += len(obs)
 
         # Not in the paper: observations are standardised. The statistics stand still during a rollout,
@@ -395,15 +394,16 @@ class Rollout:
             self.return_stats.update(discounted)
         rewards = rewards / np.sqrt(self.return_stats.var + self.return_stats.mean**2 + 1e-16)
 
-        columns = seen, actions, rewards.astype(np.float32), next_seen, terminated, ended | done
-        seen, actions, rewards, next_seen, terminated, last = (torch.as_tensor(x).to(args.device) for x in columns)
-        log_probs, zeros = old_agent.to(args.device)(seen).log_prob(actions), torch.zeros_like(rewards)
-        return Batch(old_agent, seen, actions, log_probs, rewards, next_seen, terminated, last, zeros, zeros)
+        arrays = seen, actions, rewards.astype(np.float32), next_seen, terminated, ended | done
+        s, a, r, next_s, terminal, last = (torch.as_tensor(x).to(args.device) for x in arrays)
+        log_probs, zeros = old_agent.to(args.device)(s).log_prob(a), torch.zeros_like(r)
+        return Batch(old_agent, s, a, log_probs, r, next_s, terminal, last, zeros, zeros)
 
 
 # ----------------------------------- Flags and the run's record -----------------------------------
 
 FORMAT = 1  # of checkpoint.pt
+CHECKPOINT_KEYS = {"format", "script", "env_id", "args", "global_step", "agent", "optimizer", "normalizers", "rng"}
 SAVE_SECONDS = 5
 
 
@@ -423,9 +423,15 @@ def command_line(train: Callable[[Any], object], args_type: Any) -> None:
             how = {"action": argparse.BooleanOptionalAction}
         parser.add_argument(*names, help=f"{f.metadata['help']} (default: {f.default!r})", **how)
     given = vars(parser.parse_args())
-    try:
+    with one_line_errors():
         check_resume(given)
         train(args_type(**given))
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
     except RunError as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
@@ -455,9 +461,9 @@ def prepare(args: Any) -> Any:
         value, within = getattr(args, f.name), f.metadata["within"]
         if f.type in (int, float):
             low, high = map(float, within[1:-1].split(","))
-            inside = low < value < high or (value, within[0]) == (low, "[") or (value, within[-1]) == (high, "]")
-            if not (inside and isinstance(value, f.type | int)):
-                raise RunError(f"{dashed(f.name)} must be {f.type.__name__} in {within}, not {value}")
+            closed_ends = [low] * (within[0] == "[") + [high] * (within[-1] == "]")
+            if not (isinstance(value, f.type | int) and (low < value < high or value in closed_ends)):
+                raise RunError(f"{dashed(f.name)} must be {f.type.__name__} in {within}, not {value!r}")
         elif get_args(f.type) and value not in get_args(f.type):
             raise RunError(f"{dashed(f.name)} must be one of {get_args(f.type)}, not {value!r}")
     if args.num_minibatches > args.num_envs * args.num_steps:
@@ -480,18 +486,15 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     except Exception as error:
         cause = "it is cut short, or not a checkpoint" if path.exists() else "no such file"
         raise RunError(f"cannot load {path}: {cause}") from error
-    if not (isinstance(saved, dict) and saved.get("format") == FORMAT and "script" in saved):
+    if not (isinstance(saved, dict) and saved.keys() >= CHECKPOINT_KEYS and saved["format"] == FORMAT):
         raise RunError(f"cannot load {path}: it is not a checkpoint of these scripts, in format {FORMAT}")
     return saved
 
 
-def restore(saved: dict[str, Any], agent: nn.Module, optimizer: torch.optim.Optimizer, rollout: Rollout) -> None:
+def load_weights(agent: nn.Module, saved: dict[str, Any]) -> None:
     try:
         agent.load_state_dict(saved["agent"])
-        optimizer.load_state_dict(saved["optimizer"])
-        rollout.normalize, rollout.return_stats = Normalizer(**saved["obs_stats"]), Normalizer(**saved["return_stats"])
-        rollout.steps = saved["global_step"]
-    except (KeyError, RuntimeError, ValueError) as error:
+    except RuntimeError as error:
         raise RunError(f"the checkpoint does not fit this script's Agent on this env: {error}") from error
 
 
@@ -505,16 +508,14 @@ class Run(ExitStack):
         self.dir = Path(args.resume or args.run_dir or Path("runs", re.sub(r"[^\w.-]", "_", name).lstrip(".")))
         if args.resume:
             self.state = load_checkpoint(self.dir / "checkpoint.pt")
-            restore(self.state, agent, optimizer, rollout)
+            load_weights(agent, self.state)
+            optimizer.load_state_dict(self.state["optimizer"])
+            rollout.normalize, rollout.return_stats = (Normalizer(**stats) for stats in self.state["normalizers"])
+            rollout.steps = self.state["global_step"]
             torch.set_rng_state(self.state["rng"])
         else:
-            self.state = {
-                "format": FORMAT,
-                "script": Path(script).stem,
-                "env_id": rollout.spec.id,
-                "args": asdict(args),
-            }
-            self.state |= {"iteration": 0, "seconds": 0.0, "recent": [], "log_sizes": [0, 0]}
+            self.state = {"format": FORMAT, "script": Path(script).stem, "env_id": rollout.spec.id}
+            self.state |= {"args": asdict(args), "iteration": 0, "seconds": 0.0, "recent": [], "log_sizes": [0, 0]}
             rollout.warm_up(agent)
         rollout.reset()  # envs are not saved, so a resumed run starts new episodes, from new seeds
         try:
@@ -585,12 +586,12 @@ class Run(ExitStack):
 
     def snapshot(self, **counters: Any) -> None:
         """Copy the state between iterations, so that what is saved later is never half an update."""
-        stats = {"obs_stats": self.rollout.normalize, "return_stats": self.rollout.return_stats}
+        normalizers = self.rollout.normalize, self.rollout.return_stats
         self.state = self.state | {
             "global_step": self.rollout.steps,
             "agent": {name: x.to("cpu", copy=True) for name, x in self.agent.state_dict().items()},
             "optimizer": copy.deepcopy(self.optimizer.state_dict()),
-            **{name: {k: np.asarray(v).tolist() for k, v in vars(each).items()} for name, each in stats.items()},
+            "normalizers": [{k: np.asarray(v).tolist() for k, v in vars(each).items()} for each in normalizers],
             "rng": torch.get_rng_state(),
             "log_sizes": [log.tell() for log in self.logs],  # tell() also flushes
             **counters,

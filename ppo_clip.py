@@ -47,7 +47,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
-from common import CORES, Batch, Rollout, Run, command_line, flag, gae, kl, measure, prepare
+from common import WORKERS, Batch, Rollout, Run, command_line, flag, gae, kl, measure, prepare
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Args:
     init_log_std: float = flag(-0.7, "log sigma at the start, for actions in [-1, 1]", "[-10, 10]")
 
     # The run
-    workers: int = flag(CORES, "processes that step envs, this one included; changes only the speed", "[1, inf)")
+    workers: int = flag(WORKERS, "processes that step envs, this one included; changes only the speed", "[1, 1024]")
     device: str = flag("cpu", "where the update runs, such as cuda")
     exp_name: str = flag(Path(__file__).stem, "a label for the run")
     run_dir: str = flag("", "where to write the run, if not in a new folder of runs/")
@@ -119,7 +119,7 @@ class Agent(nn.Module):
         self.actor = nn.Sequential(*hidden(args.actor_size), linear(args.actor_size, action_size, gain=0.01))
         # The post shares the hidden layers. The paper's MuJoCo runs do not, and nor do we by default.
         if args.shared_network:
-            self.critic = nn.Sequential(*self.actor[:-1], linear(args.actor_size, 1, gain=1))
+            self.critic = nn.Sequential(*list(self.actor)[:-1], linear(args.actor_size, 1, gain=1))
         else:
             self.critic = nn.Sequential(*hidden(args.critic_size), linear(args.critic_size, 1, gain=1))
         # Continuous actions are Gaussian, with a learned σ that is the same in all states.
@@ -156,7 +156,8 @@ def estimate_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
 
     # Not in the paper: with mean 0 and deviation 1, the same settings suit every scale of reward.
     if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+        std, mean = torch.std_mean(advantages, correction=0)
+        advantages = (advantages - mean) / (std + 1e-8)
     return replace(batch, advantages=advantages, returns=returns)
 
 

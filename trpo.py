@@ -55,7 +55,7 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import common
-from common import CORES, Batch, Rollout, Run, command_line, flag, gae, kl, measure, prepare
+from common import WORKERS, Batch, Rollout, Run, command_line, flag, gae, kl, measure, prepare
 
 
 @dataclass
@@ -102,7 +102,7 @@ class Args:
     init_log_std: float = flag(-0.7, "log sigma at the start, for actions in [-1, 1]", "[-10, 10]")
 
     # The run
-    workers: int = flag(CORES, "processes that step envs, this one included; changes only the speed", "[1, inf)")
+    workers: int = flag(WORKERS, "processes that step envs, this one included; changes only the speed", "[1, 1024]")
     device: str = flag("cpu", "where the update runs, such as cuda")
     exp_name: str = flag(Path(__file__).stem, "a label for the run")
     run_dir: str = flag("", "where to write the run, if not in a new folder of runs/")
@@ -180,7 +180,8 @@ def estimate_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
 
     # Not in the paper: with mean 0 and deviation 1, the same settings suit every scale of reward.
     if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+        std, mean = torch.std_mean(advantages, correction=0)
+        advantages = (advantages - mean) / (std + 1e-8)
     return replace(batch, advantages=advantages, returns=returns)
 
 
@@ -366,7 +367,7 @@ def collect_vine(agent: Agent, rollout: Rollout, args: Args) -> Batch:
         # The normalisers may move only after the last branch.
         rollout.collect(agent, gap, adapt=segment == args.vine_states)
         if segment < args.vine_states:
-            branches += try_actions(agent, rollout, args, common.new_seed())
+            branches += try_actions(agent, rollout, args)
 
     obs, actions, q, steps = (torch.from_numpy(np.array(x)).to(args.device) for x in zip(*branches, strict=True))
     rollout.steps += int(steps.sum())
@@ -375,9 +376,9 @@ def collect_vine(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     return Batch(old_agent, obs, actions, old_agent(obs).log_prob(actions), q, obs, ends, ends, q, q)
 
 
-def try_actions(agent: Agent, rollout: Rollout, args: Args, seed: int) -> list[tuple]:
+def try_actions(agent: Agent, rollout: Rollout, args: Args) -> list[tuple]:
     """From the present state s of each env, run K branches. Returns (s, a, Q̂, steps taken) for each."""
-    policy, normalize = copy.deepcopy(agent).cpu(), rollout.normalize
+    policy, normalize, seed = copy.deepcopy(agent).cpu(), rollout.normalize, common.new_seed()
 
     def in_each_process(share: common.Envs) -> list[tuple]:
         trunk_obs, rewinds = share.obs.copy(), [bookmark(env) for env in share.envs.values()]
@@ -444,13 +445,25 @@ def check_vine(agent: Agent, rollout: Rollout, args: Args) -> None:
         raise common.RunError("--vine-states must be less than --num-steps")
     if args.num_envs * args.vine_states * args.vine_actions > rollout.max_steps:
         raise common.RunError(f"--num-envs x --vine-states x --vine-actions is over the limit of {rollout.max_steps}")
+
+    def replay(env: gym.Env, actions: np.ndarray) -> list:
+        rewind, outcomes = bookmark(env), []
+        for action in rollout.envs.to_env(actions):
+            obs, reward, terminated, truncated, _ = env.step(action)
+            outcomes.append((gym.spaces.flatten(env.observation_space, obs).tobytes(), repr(reward), terminated))
+            if terminated or truncated:
+                env.reset()
+        rewind()
+        return outcomes
+
     refusal = f"vine must rewind the env, but {args.env} does not replay from a copy of its state"
     rollout.reset()
+    actions = agent(torch.zeros(200, rollout.obs_size, device=args.device)).sample().cpu().numpy()
     try:
-        first, again = (try_actions(agent, rollout, replace(args, vine_actions=2), seed=0) for _ in range(2))
-    except (TypeError, AttributeError, RuntimeError) as error:
-        raise common.RunError(f"{refusal}: {str(error).splitlines()[-1]}") from error
-    if [branch[2:] for branch in first] != [branch[2:] for branch in again]:
+        first, again = (replay(rollout.envs.envs[0], actions) for _ in range(2))
+    except Exception as error:
+        raise common.RunError(f"{refusal}: {error!r}") from error
+    if first != again:
         raise common.RunError(refusal)
 
 

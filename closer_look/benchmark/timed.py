@@ -1,0 +1,114 @@
+"""Time one program for a few seconds, and print its rate and peak memory as JSON.
+
+    python -m closer_look.benchmark.timed PROGRAM ENV SECONDS WORK
+
+WORK is JSON with num_envs, num_steps, num_minibatches and update_epochs, or {} for the program's defaults.
+The clock runs from the end of the first iteration to the end of a later one, so start-up is left out.
+"""
+
+import importlib
+import json
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import common
+
+NETWORK = 64  # units in each hidden layer of both networks, on the same work
+
+
+class TimeIsUp(Exception):
+    pass
+
+
+class Stopwatch:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.first: tuple[int, float] | None = None
+        self.rate = 0.0
+
+    def lap(self, steps: int) -> None:
+        """Call this between iterations."""
+        now = time.perf_counter()
+        self.first = self.first or (steps, now)
+        if now - self.first[1] > self.seconds:
+            self.rate = (steps - self.first[0]) / (now - self.first[1])
+            raise TimeIsUp
+
+
+def bare(env_id: str, seconds: float) -> float:
+    """One env with random actions, and nothing else."""
+    env, watch = common.make_env(env_id), Stopwatch(seconds)
+    actions = [env.action_space.sample() for _ in range(1000)]
+    env.reset(seed=0)
+    with suppress(TimeIsUp):
+        for steps in range(0, sys.maxsize, len(actions)):
+            watch.lap(steps)
+            for action in actions:
+                if any(env.step(action)[2:4]):
+                    env.reset()
+    return watch.rate
+
+
+def ours(script: str, env: str, watch: Stopwatch, work: dict[str, Any]) -> None:
+    module, log = importlib.import_module(script), common.Run.log
+
+    def log_and_lap(run: common.Run, stats: dict) -> None:
+        log(run, stats)
+        watch.lap(run.rollout.steps)
+
+    if work:
+        work = work | {"actor_size": NETWORK, "critic_size": NETWORK}
+    with tempfile.TemporaryDirectory() as run_dir, mock.patch.object(common.Run, "log", log_and_lap):
+        module.train(module.Args(env=env, run_dir=run_dir, total_timesteps=10**9, **work))
+
+
+def peer(name: str, env: str, watch: Stopwatch, work: dict[str, Any]) -> None:
+    from sb3_contrib import TRPO
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    class Lap(BaseCallback):
+        def _on_rollout_start(self) -> None:
+            if self.model.num_timesteps:
+                watch.lap(self.model.num_timesteps)
+
+        def _on_step(self) -> bool:
+            return True
+
+    envs: Any = make_vec_env(lambda: common.make_env(env), work.get("num_envs", 1))
+    settings: dict[str, Any] = {}
+    if work:  # its networks are two tanh layers of 64 already
+        envs, batch = VecNormalize(envs), work["num_envs"] * work["num_steps"]
+        settings = {"n_steps": work["num_steps"], "batch_size": batch // work["num_minibatches"]}
+        epochs = work["update_epochs"]
+        settings |= {"n_epochs": epochs} if name == "sb3_ppo" else {"n_critic_updates": epochs, "cg_max_steps": 10}
+    algorithm = PPO if name == "sb3_ppo" else TRPO
+    algorithm("MlpPolicy", envs, device="cpu", seed=1, **settings).learn(10**9, callback=Lap())
+
+
+def main(program: str, env: str, seconds: float, work: dict[str, Any]) -> None:
+    watch = Stopwatch(seconds)
+    if program == "bare":
+        with multiprocessing.Pool(common.CORES) as pool:
+            watch.rate = float(np.sum(pool.starmap(bare, [(env, seconds)] * common.CORES, chunksize=1)))
+    else:
+        with suppress(TimeIsUp):
+            (peer if program.startswith("sb3") else ours)(program, env, watch, work)
+    peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    print(
+        json.dumps({"steps_per_second": watch.rate, "peak_mb": peak / (2**20 if sys.platform == "darwin" else 2**10)})
+    )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], float(sys.argv[3]), json.loads(sys.argv[4]))

@@ -1,0 +1,108 @@
+"""Draw learning curves: a panel for each env, and in it each script's mean and range over its runs."""
+
+import argparse
+import csv
+import json
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from closer_look.cli import Parser
+from closer_look.figures import Figure, panels
+from common import RunError
+
+RETURN = "charts/episodic_return"
+ALIASES = {"steps": "global_step", "time": "charts/wall_time"}
+LABELS = {"global_step": "env steps", "charts/wall_time": "seconds", RETURN: "return, last 100 training episodes"}
+# Runs that differ only in these are repeats of one experiment.
+INCIDENTAL = {"seed", "workers", "device", "run_dir", "resume", "keep_every", "tensorboard", "versions", "env"}
+
+
+@dataclass
+class Curve:
+    env: str
+    label: str
+    x: np.ndarray
+    y: np.ndarray
+
+
+def read_run(run: Path, x: str, y: str) -> tuple[dict, np.ndarray]:
+    """A run's settings, and its finite (x, y) points as [2, n]."""
+    try:
+        config = json.loads((run / "config.json").read_text())
+        # A run that is going on, or was killed, may end in part of a line.
+        table = csv.DictReader((run / "progress.csv").read_text().split("\n")[:-1])
+        columns = table.fieldnames or [x, y]
+        if missing := {x, y} - set(columns):
+            raise RunError(f"{run} has no column {missing.pop()!r}; it has {', '.join(columns)}")
+        points = np.array([(float(row[x]), float(row[y])) for row in table]).reshape(-1, 2)
+        settings = {"env_id": config["env_id"], "script": config["script"], "exp_name": config["exp_name"]} | config
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise RunError(f"cannot read {run} as a run directory: {error!r}") from error
+    return {k: v for k, v in settings.items() if k not in INCIDENTAL}, points[np.isfinite(points).all(1)].T
+
+
+def read_curves(runs: list[Path], x: str, y: str) -> list[Curve]:
+    """A curve for each run. Its label has the settings that set it apart, so that unlike runs are never averaged."""
+    read = [read_run(run, x, y) for run in runs]
+    curves = []
+    for run, (config, points) in zip(runs, read, strict=True):
+        if not points.size:
+            print(f"{run} is left out: it has no value of {y} yet")
+            continue
+        alike = [other for other, _ in read if all(other[k] == config[k] for k in ("env_id", "script", "exp_name"))]
+        apart = [f"{k}={v}" for k, v in config.items() if any(other.get(k) != v for other in alike)]
+        names = dict.fromkeys([config["script"], config["exp_name"], *apart])
+        curves.append(Curve(config["env_id"], " ".join(names), *points))
+    if not curves:
+        raise RunError(f"no run has a value of {y}")
+    return curves
+
+
+def summarise(curves: list[Curve], points: int = 200) -> tuple[np.ndarray, np.ndarray]:
+    """A grid of x, and each curve on it as [curves, points]. A curve is NaN where it has no data."""
+    grid = np.linspace(min(c.x.min() for c in curves), max(c.x.max() for c in curves), points)
+    ordered = ((c.x[order], c.y[order]) for c in curves for order in [c.x.argsort()])
+    return grid, np.array([np.interp(grid, x, y, left=np.nan, right=np.nan) for x, y in ordered])
+
+
+def draw(curves: list[Curve], x: str = "global_step", y: str = RETURN) -> Figure:
+    groups: dict[str, dict[str, list[Curve]]] = defaultdict(lambda: defaultdict(list))
+    for curve in curves:
+        groups[curve.env][curve.label].append(curve)
+    labels = list(dict.fromkeys(curve.label for curve in curves))
+    columns = min(len(groups), 3)
+    figure, axes = panels(math.ceil(len(groups) / columns), columns, "Mean over runs, with a band from least to most")
+    for ax, (env, by_label) in zip(axes.flat, groups.items(), strict=False):
+        for label, alike in by_label.items():
+            grid, values = summarise(alike)
+            masked, color = np.ma.masked_invalid(values), f"C{labels.index(label)}"
+            ax.plot(grid, masked.mean(0), color=color, label=f"{label} ({len(alike)})".replace("$", r"\$"))
+            ax.fill_between(grid, masked.min(0), masked.max(0), color=color, alpha=0.15, linewidth=0)
+        ax.set(title=env, xlabel=LABELS.get(x, x), ylabel=LABELS.get(y, y))
+        ax.ticklabel_format(axis="x", scilimits=(-3, 4))
+        ax.legend(fontsize="small")
+    for ax in axes.flat[len(groups) :]:
+        ax.remove()
+    return figure
+
+
+def main(options: argparse.Namespace) -> None:
+    x = ALIASES.get(options.x, options.x)
+    figure = draw(read_curves(options.runs, x, options.y), x, options.y)
+    if options.out.suffix[1:] not in figure.canvas.get_supported_filetypes():
+        raise RunError(f"--out must end in a picture's suffix, such as .png, .svg or .pdf, not {options.out.name!r}")
+    figure.savefig(options.out)
+    print(f"The figure is in {options.out}")
+
+
+if __name__ == "__main__":
+    parser = Parser(__doc__)
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR")
+    parser.add_argument("--x", default="steps", help="steps, time, or a column of progress.csv")
+    parser.add_argument("--y", default=RETURN, help="a column of progress.csv")
+    parser.add_argument("--out", type=Path, default=Path("curves.png"), help="the picture to write")
+    parser.run(main)

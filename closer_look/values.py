@@ -1,0 +1,163 @@
+"""How right is the critic, and how much does it steady the gradient? (Ilyas et al., figs. 3, 4)"""
+
+import argparse
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import groupby, islice
+from operator import itemgetter
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from closer_look.agreement import ESTIMATES, Agreement, doublings, draw_cosines, mark_batch
+from closer_look.cli import Parser, integer
+from closer_look.figures import Figure, panels, progress_bar
+from closer_look.study import ENVS, estimator, policy_gradient, run_study, updated
+from closer_look.trained import Trained
+from closer_look.true_returns import LONGEST, horizon, time_limit, training_batches, with_true_returns
+from common import Batch
+
+MOST_FITTED = 2**26  # numbers held for the fit; a larger sample is thinned, which costs little as neighbours are alike
+FIT_EPOCHS, MINIBATCH, CHECK_EVERY = 15, 512, 100
+Value = Callable[[Tensor], Tensor]
+
+
+def relative_errors(values: Tensor, targets: Tensor) -> Tensor:
+    """|V − R| / |R|, wherever R is not 0."""
+    return ((values - targets) / targets)[targets != 0].abs()
+
+
+def fit_critic(agent: Any, obs: Tensor, returns: Tensor, held_out: Batch) -> Value:
+    """Fit `agent`'s critic to the returns, and keep the weights that did best on other episodes."""
+    optimizer = torch.optim.Adam(agent.parameters(), fused=True)
+    best, least = agent, math.inf
+    steps = CHECK_EVERY * math.ceil(FIT_EPOCHS * len(obs) / MINIBATCH / CHECK_EVERY)
+    for step in range(steps + 1):
+        if step % CHECK_EVERY == 0:
+            with torch.no_grad():
+                if (error := (agent.value(held_out.obs) - held_out.returns).square().mean().item()) < least:
+                    best, least = copy.deepcopy(agent), error
+        rows = torch.randint(len(obs), [MINIBATCH])
+        optimizer.param_groups[0]["lr"] = 1e-3 * (1 - step / steps)
+        optimizer.zero_grad()
+        (agent.value(obs[rows]) - returns[rows]).square().mean().backward()
+        optimizer.step()
+    return best.value
+
+
+def against_baseline(trained: Trained, batch: Batch, baseline: Value, args: Any) -> Batch:
+    """Advantages of R − b(s), by the script's own estimator: to it, each row is an episode with one reward, R."""
+    ends = torch.ones_like(batch.last)
+    one_step = replace(batch, rewards=batch.returns, terminated=ends, last=ends)
+    return trained.script.estimate_advantages(SimpleNamespace(value=baseline), one_step, args)
+
+
+@torch.no_grad()
+def critic_errors(trained: Trained, value: Value, batch: Batch) -> dict[str, Tensor]:
+    targets = trained.script.estimate_advantages(trained.agent, batch, trained.args).returns
+    values = value(batch.obs)
+    return {"own targets": relative_errors(values, targets), "true returns": relative_errors(values, batch.returns)}
+
+
+def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
+    has_critic = estimator(trained.args) == "gae"
+    args = trained.args if has_critic else replace(trained.args, estimator="gae")
+    if not has_critic:
+        print("This run has no critic, so its errors and its use as a baseline are left out.")
+    if horizon(args.gamma) == LONGEST:
+        print(f"With gamma = {args.gamma}, some returns are followed for only {LONGEST} steps.")
+    size = args.num_envs * args.num_steps
+    parts = doublings(options.samples / size)
+    bar = progress_bar(options.fit_samples + ESTIMATES * parts[-1] * size, f"step {trained.step:,}", "state")
+
+    with bar, trained.rollout(ENVS, options.workers, time_limit(trained) + horizon(args.gamma)) as rollout:
+
+        def stream() -> Iterator[Batch]:
+            """No two streams share an episode."""
+            while True:
+                for batch in training_batches(trained, rollout):
+                    bar.update(min(size, bar.total - bar.n))
+                    yield batch
+
+        # The stand-in for the true value function: a critic fitted to many true returns.
+        fitted = copy.deepcopy(trained.agent)
+        if not has_critic:
+            fitted = trained.script.Agent(rollout.obs_size, rollout.action_space, args)
+        thin = math.ceil(options.fit_samples * rollout.obs_size / MOST_FITTED)
+        sample = islice(stream(), math.ceil(options.fit_samples / size))
+        obs, returns = zip(*((b.obs[::thin].clone(), b.returns[::thin].clone()) for b in sample), strict=True)
+        baselines: dict[str, Value] = {"none": lambda obs: torch.zeros(len(obs))}
+        if has_critic:
+            baselines["agent's critic"] = trained.agent.value
+        checks = with_true_returns(trained, rollout)
+        baselines["fitted critic"] = fit_critic(fitted, torch.cat(obs), torch.cat(returns), checks)
+
+        # The critic's error just after its update on a batch: on that batch, and on other episodes.
+        errors: dict[tuple[str, str, str], list[Tensor]] = defaultdict(list)
+        pairs = zip(training_batches(trained, rollout), training_batches(trained, rollout), strict=False)
+        for train, held_out in islice(pairs, ESTIMATES):
+            with torch.no_grad():
+                found = relative_errors(baselines["fitted critic"](held_out.obs), held_out.returns)
+            errors["fitted critic", "held-out", "true returns"].append(found)
+            if has_critic:
+                value = updated(trained, train).value
+                for data, batch in ("training", train), ("held-out", held_out):
+                    for target, found in critic_errors(trained, value, batch).items():
+                        errors["agent's critic", data, target].append(found)
+
+        # With true returns, a baseline changes only the variance. GAE, which training uses, also changes the mean.
+        agreements: dict[str, list[Agreement]] = defaultdict(lambda: [Agreement(n) for n in parts])
+        for batch in islice(stream(), ESTIMATES * parts[-1]):
+            variants = {name: against_baseline(trained, batch, value, args) for name, value in baselines.items()}
+            if has_critic:
+                variants["agent's critic, with GAE"] = trained.script.estimate_advantages(trained.agent, batch, args)
+            for name, variant in variants.items():
+                gradient = policy_gradient(trained, variant, args)
+                for agreement in agreements[name]:
+                    agreement.add(gradient, size)
+
+    rows: list[dict] = [
+        {"measure": "error", "critic": critic, "data": data, "target": target}
+        | {
+            "mean_relative_error": torch.cat(found).mean().item(),
+            "median_relative_error": torch.cat(found).median().item(),
+        }
+        for (critic, data, target), found in errors.items()
+    ]
+    return rows + [
+        {"measure": "agreement", "baseline": name} | a.row() for name in agreements for a in agreements[name]
+    ]
+
+
+def draw(rows: list[dict], name: str) -> Figure:
+    steps = [(step, list(group)) for step, group in groupby(rows, itemgetter("global_step"))]
+    title = f"{name}: the critic's error (top), and gradient agreement by baseline, with 95% intervals (bottom)"
+    figure, axes = panels(2, len(steps), title, sharey="row")
+    for (step, at_step), (top, bottom) in zip(steps, axes.T, strict=True):
+        errors = [row for row in at_step if row["measure"] == "error"]
+        names = [f"{row['critic']}, {row['data']} data,\nagainst {row['target']}" for row in errors]
+        median, mean = 100 * np.array([[r["median_relative_error"], r["mean_relative_error"]] for r in errors]).T
+        top.scatter(mean, names, label="mean")
+        top.scatter(median, names, marker="x", label="median")
+        top.set(title=f"After {step:,} steps", xlabel="|V - R| / |R|, in %", xscale="symlog", xlim=(0, None))
+        top.tick_params(axis="y", labelsize="small")
+        top.legend(fontsize="small")
+        agreements = [row for row in at_step if row["measure"] == "agreement"]
+        for baseline, group in groupby(agreements, itemgetter("baseline")):
+            draw_cosines(bottom, list(group), "pairwise", baseline)
+        mark_batch(bottom, agreements[0]["samples"])
+    axes[1, 0].set_ylabel("mean pairwise cosine")
+    return figure
+
+
+if __name__ == "__main__":
+    parser = Parser(__doc__)
+    parser.add_argument("--samples", type=integer(1), default=16_384, help="states in the largest gradient estimates")
+    parser.add_argument("--fit-samples", type=integer(1), default=150_000, help="states that the critic is fitted to")
+    run_study(parser, "values", measure, draw, checkpoints=3)

@@ -1,0 +1,89 @@
+"""Play episodes one at a time, in the env's viewer or into a video."""
+
+import math
+import os
+import sys
+from collections.abc import Generator
+from contextlib import ExitStack, closing
+from importlib.util import find_spec
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+from closer_look.trained import Trained
+from common import RunError, make_env, new_seed
+
+MOST_FPS = 30  # Walker2d steps 125 times a second; drawing every step would take five times as long
+ENCODINGS: dict[str, dict] = {
+    ".mp4": {"codec": "libx264", "macro_block_size": 2},
+    ".gif": {
+        "codec": "gif",
+        "pix_fmt_out": "pal8",
+        "quality": None,
+        "macro_block_size": 1,
+        "output_params": ["-vf", "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"],
+    },
+}
+
+
+def prepare_video(path: Path) -> None:
+    """Call this before any env is made: MuJoCo chooses its GL back end when it is imported."""
+    if path.suffix not in ENCODINGS:
+        raise RunError(f"--video must end in .mp4 or .gif, not {path.name!r}")
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise RunError(f"cannot write --video {path}")
+    if not find_spec("imageio_ffmpeg"):
+        raise RunError("--video needs an encoder: pip install imageio-ffmpeg")
+    if sys.platform == "linux":
+        os.environ.setdefault("MUJOCO_GL", "egl")
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # the classic-control envs then look for no display
+
+
+def draw(env: gym.Env) -> np.ndarray:
+    try:
+        return np.ascontiguousarray(env.render())
+    except Exception as error:
+        hint = f"MuJoCo envs need the GL back end MUJOCO_GL={os.getenv('MUJOCO_GL')} (Debian: libegl1 libgl1-mesa-dri)"
+        raise RunError(f"cannot draw the env: {error!r}. {hint}") from error
+
+
+def open_video(path: Path, first_frame: np.ndarray, fps: float) -> Generator[None, np.ndarray | None, None]:
+    """A generator to `send` frames to. They go straight to ffmpeg, so a long video needs no more memory."""
+    import imageio_ffmpeg
+
+    height, width, _ = first_frame.shape
+    try:
+        writer = imageio_ffmpeg.write_frames(str(path.absolute()), (width, height), fps=fps, **ENCODINGS[path.suffix])
+        writer.send(None)
+    except (OSError, RuntimeError) as error:
+        raise RunError(f"cannot start the video encoder, ffmpeg: {error}") from error
+    return writer
+
+
+def watch(trained: Trained, episodes: int, time_limit: int, sample: bool, video: Path | None) -> np.ndarray:
+    """Rows of (return, length)."""
+    mode = "rgb_array" if video else "human"
+    with make_env(trained.args.env) as env:
+        if mode not in env.metadata.get("render_modes", []):
+            raise RunError(f"{trained.spec.id} cannot be watched: it has no render mode {mode!r}")
+    if not video and sys.platform == "linux" and not (os.getenv("DISPLAY") or os.getenv("WAYLAND_DISPLAY")):
+        raise RunError("--render needs a display; --video FILE does not")
+
+    played = np.zeros((episodes, 2))
+    with ExitStack() as stack:
+        env = stack.enter_context(make_env(trained.args.env, render_mode=mode, max_episode_steps=time_limit))
+        fps = env.metadata.get("render_fps", MOST_FPS)
+        stride = math.ceil(fps / MOST_FPS)
+        writer = None
+        for tally in played:
+            obs, ended = env.reset(seed=new_seed())[0], False
+            while not ended:
+                if video and tally[1] % stride == 0:
+                    frame = draw(env)
+                    writer = writer or stack.enter_context(closing(open_video(video, frame, fps / stride)))
+                    writer.send(frame)
+                obs, reward, terminated, truncated, _ = env.step(trained.act(obs, sample))
+                tally += float(reward), 1
+                ended = terminated or truncated
+    return played

@@ -1,0 +1,116 @@
+"""Ilyas et al.'s experiments, mostly on a bandit in which the action a ~ N(μ, σ²) earns 10 + a."""
+
+import math
+from argparse import Namespace
+from pathlib import Path
+
+import pytest
+import torch
+import toys
+from helpers import RAW, command, contents, refusal, table, train
+
+import ppo_clip
+import trpo
+from closer_look import gradients, landscape, load, values
+from closer_look.agreement import Agreement
+from closer_look.study import policy_gradient
+from closer_look.true_returns import horizon, time_limit, training_batches, with_true_returns
+
+
+def bandit(script, **settings):
+    """The untrained agent: μ = 0 and σ = 1, and a critic that is exactly right."""
+    run = train(script, **{"env": "Bandit-v0", "init_log_std": 0, "keep_every": 1, "num_envs": 32} | RAW | settings)
+    trained = load(run / "checkpoints" / "0000000000.pt")
+    torch.nn.init.constant_(trained.agent.critic[-1].bias, 10)
+    return trained
+
+
+def test_agreement_of_known_vectors():
+    agreement = Agreement(2, reference=torch.tensor([1.0] + [0.0] * 10))
+    for n in range(30):  # the last 10 make no whole trial
+        agreement.add(torch.eye(11)[0] if n < 10 else 2 * torch.eye(11)[1 + n % 10], 7)
+    row = agreement.row()
+    assert (row["samples"], row["estimates"]) == (14, 10)
+    assert (row["pairwise_cosine"], row["reference_cosine"]) == pytest.approx((1 / 5, 1 / 5**0.5))
+
+
+def test_every_scripts_surrogate_gives_the_policy_gradient(script):
+    trained = bandit(script)
+    with trained.rollout(4, 1) as rollout:
+        batch = script.estimate_advantages(trained.agent, rollout.collect(trained.agent, 8), trained.args)
+    gradient, a = policy_gradient(trained, batch, trained.args), batch.actions[:, 0]
+    assert gradient[[-1, 0]].tolist() == pytest.approx([(a * a).mean(), (a * (a * a - 1)).mean()], rel=1e-4)
+
+
+def test_the_cosine_tends_to_one_at_the_predicted_rate():
+    """Over (μ, log σ), one sample's gradient has mean (1, 0), and variance 10 across that.
+
+    So n samples have an angle of variance 10 / n to the truth, and 1 − cosine is 10 / n for a pair.
+    """
+    trained = bandit(ppo_clip, num_steps=8)
+    rows = gradients.measure(trained, Namespace(samples=8192, reference_samples=30_000, workers=1))
+    by_size = {row["samples"]: row for row in rows}
+    assert list(by_size) == [16, 64, 256, 512, 1024, 2048, 4096, 8192]
+    for n in 256, 512:
+        assert 1 - by_size[n]["pairwise_cosine"] == pytest.approx(10 / n, rel=0.3)
+        assert 1 - by_size[n]["reference_cosine"] == pytest.approx(5 / n, rel=0.3)
+    assert by_size[16]["pairwise_cosine"] < 0.8 and by_size[2048]["pairwise_cosine"] > 0.99
+
+
+def test_a_perfect_critic_scores_the_returns_own_noise_and_beats_no_baseline():
+    trained = bandit(ppo_clip, num_steps=4, critic_learning_rate=0)
+    rows = values.measure(trained, Namespace(samples=512, fit_samples=2000, workers=1))
+    noise = (1 - 10 / (10 + torch.randn(10**6))).abs().mean().item()
+    assert [row["mean_relative_error"] for row in rows[:5]] == pytest.approx([noise] * 5, rel=0.1)
+    cosines = {row["baseline"]: row["pairwise_cosine"] for row in rows if row.get("samples") == 128}
+    assert cosines["none"] < 0.7 and min(cosines["agent's critic"], cosines["fitted critic"]) > 0.85
+
+
+def test_true_returns_roll_on_past_the_time_limit():
+    trained = load(train(ppo_clip, env=toys.register(limit=7, ends=lambda t: (False, False)), gamma=0.9, **RAW))
+    with trained.rollout(2, 1, time_limit(trained) + horizon(0.9)) as rollout:
+        batch = with_true_returns(trained, rollout)
+        assert all(len(b.obs) == 64 and b.last[15::16].all() for b in training_batches(trained, rollout))
+    assert batch.obs.unique().tolist() == list(range(7)) and batch.last.equal(batch.obs[:, 0] == 6)
+    assert batch.returns.min() > 9.9 and batch.returns.max() < 10
+
+
+def test_the_landscape_starts_at_the_agent_and_follows_its_update(script):
+    trained = bandit(script, num_steps=32, learning_rate=0.02)
+    torch.nn.init.constant_(trained.agent.actor[-1].bias, 3)
+    torch.nn.init.constant_(trained.agent.critic[-1].bias, 13)
+    options = Namespace(grid=2, updates=3, episodes=256, step_samples=None, workers=1)
+    origin, _, far, _, *updates = landscape.measure(trained, options)
+    assert (origin["step"], origin["random"], origin["surrogate"]) == (0, 0, 0)
+    assert origin["return_error"] == pytest.approx(1 / math.sqrt(1024), rel=0.1)
+    assert origin["return"] == pytest.approx(13, abs=4 * origin["return_error"])
+    assert (far["step"], far["random"]) == (3, 0) and far["return"] > 13 + 2 * far["return_error"]
+    assert len({row["surrogate"] for row in updates if row["surrogate"] > 0}) == 3
+
+
+def test_only_updates_that_gain_and_then_lose_count_as_harmful():
+    rows = [{"surrogate": s, "change": c, "change_error": 2} for s, c in [(1, -5), (1, -3), (1, -1), (1, 5), (-1, -5)]]
+    assert [landscape.count_harmful(rows, errors) for errors in (1, 2)] == [2, 1]
+
+
+SMALL = {
+    "gradients": ["--samples", 64, "--reference-samples", 64],
+    "values": ["--samples", 64, "--fit-samples", 64],
+    "landscape": ["--grid", 2, "--updates", 1, "--episodes", 2, "--step-samples", 100],
+}
+
+
+@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("settings", [{"keep_every": 2}, {"estimator": "vine"}], ids=["kept", "vine"])
+def test_each_command_writes_its_files_and_changes_no_others(name, settings, capsys):
+    run = train(trpo if "estimator" in settings else ppo_clip, env="Chain-v0", **settings)
+    before = contents(run)
+    command(f"closer_look.{name}", run, "--checkpoints", 2, *SMALL[name])
+    assert contents(run).items() > before.items()
+    assert Path(run, "closer_look", f"{name}.png").read_bytes().startswith(b"\x89PNG")
+    steps, said = {row["global_step"] for row in table(run / "closer_look" / f"{name}.csv")}, capsys.readouterr().out
+    if "estimator" in settings:
+        assert len(steps) == 1 and "kept no earlier checkpoints" in said and ("no critic" in said) == (name == "values")
+    else:
+        assert steps == {"0", "128"}
+    assert "no such file" in refusal(f"closer_look.{name}", "nowhere")
