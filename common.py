@@ -140,6 +140,11 @@ def make_env(env: str | EnvSpec, **kwargs: Any) -> gym.Env:
     return made
 
 
+def registered(env: Any) -> EnvSpec:
+    """The recipe for more of `env`. Not `env.spec`, which cannot remake wrappers that the entry point added."""
+    return gym.spec(env.unwrapped.spec.id)
+
+
 def action_mapper(space: Any) -> Callable[[np.ndarray], list]:
     """A function from a batch of the policy's actions to legal actions of `space`."""
     if isinstance(space, gym.spaces.Discrete):
@@ -234,7 +239,7 @@ class Envs:
                 # All the steps and then all the book-keeping: each loop stays in the processor's cache.
                 outcomes = [(i, env, *env.step(legal[i])) for i, env in running.items()]
                 for i, env, next_obs, reward, terminated, truncated, _ in outcomes:
-                    reward, ended = float(reward), bool(terminated or truncated)
+                    reward, ended = float(np.asarray(reward).item()), bool(terminated or truncated)
                     total, discounted, length = self.tally[i]
                     self.tally[i] = tally = (total + reward, gamma * discounted + reward, length + 1)
                     obs, next_obs = self.obs[i].copy(), self.observe(i, next_obs, reward)
@@ -305,7 +310,7 @@ class Rollout:
             dist.init_process_group("gloo", timeout=timedelta(minutes=5))
         env_id, num_envs, num_steps = broadcast((args.env, args.num_envs, args.num_steps))
         with make_env(env_id) as env:
-            self.spec: Any = env.spec
+            self.spec = env_id if isinstance(env_id, EnvSpec) else registered(env)
             self.obs_size, self.action_space = gym.spaces.flatdim(env.observation_space), env.action_space
         self.max_steps = MAX_ROLLOUT // max(self.obs_size, 64)
         if num_envs * num_steps > self.max_steps:

@@ -26,7 +26,8 @@ Not in the paper, each with the flag that undoes it:
     advantages are recomputed in each epoch               --no-recompute-adv
     the learning rates fall to 0                          --no-anneal-lr
     the gradient's norm is clipped                        --max-grad-norm 0
-    the critic has its own rate and width                 --critic-learning-rate, --critic-size
+    the critic has layer norm and ReLU                    --no-norm-critic
+    the critic has its own learning rate                  --critic-learning-rate
     σ starts below 1                                      --init-log-std 0
 
 --hinge-coef and --early-stop add the two guards of Heess et al. 2017, "Emergence of Locomotion
@@ -37,7 +38,7 @@ Train with our defaults, or with the paper's MuJoCo settings (its table 3):
     python ppo_penalty.py --env Walker2d-v4
 
     python ppo_penalty.py --env Walker2d-v4 --num-envs 1 --num-steps 2048 --num-minibatches 32 \\
-        --update-epochs 10 --learning-rate 3e-4 --critic-learning-rate 3e-4 --critic-size 64 \\
+        --update-epochs 10 --learning-rate 3e-4 --critic-learning-rate 3e-4 --no-norm-critic \\
         --gae-lambda 0.95 --kl-target 0.01 --init-log-std 0 --max-grad-norm 0 \\
         --no-norm-obs --no-norm-reward --no-norm-adv --no-recompute-adv --no-anneal-lr
 """
@@ -92,6 +93,7 @@ class Args:
     # The networks
     actor_size: int = flag(64, "units in each of the policy's two hidden layers", "[1, 8192]")
     critic_size: int = flag(64, "units in each of the critic's two hidden layers", "[1, 8192]")
+    norm_critic: bool = flag(True, "the critic has layer norm and ReLU, and not tanh")
     shared_network: bool = flag(False, "the critic uses the policy's hidden layers, as in the post")
     init_log_std: float = flag(-0.7, "log sigma at the start, for actions in [-1, 1]", "[-10, 10]")
 
@@ -118,17 +120,19 @@ class Agent(nn.Module):
             nn.init.zeros_(layer.bias)
             return layer
 
-        def hidden(size: int) -> list[nn.Module]:
-            return [linear(obs_size, size), nn.Tanh(), linear(size, size), nn.Tanh()]
+        def hidden(size: int, norm: bool = False) -> list[nn.Module]:
+            # Not in the paper: layer norm and ReLU in place of the critic's tanh. Its values are then less noisy.
+            squash = [nn.LayerNorm(size, elementwise_affine=False), nn.ReLU()] if norm else [nn.Tanh()]
+            return [linear(obs_size, size), *squash, linear(size, size), *squash]
 
-        # Not in the paper: a tiny last layer, so that the first policy is alike in all states.
+        # Not in the paper: small last layers, so that the first policy and values are alike in all states.
         action_size = gym.spaces.flatdim(action_space)
-        self.actor = nn.Sequential(*hidden(args.actor_size), linear(args.actor_size, action_size, gain=0.01))
+        self.actor = nn.Sequential(*hidden(args.actor_size), linear(args.actor_size, action_size, 0.01))
         # The post shares the hidden layers. The paper's MuJoCo runs do not, and nor do we by default.
         if args.shared_network:
-            self.critic = nn.Sequential(*list(self.actor)[:-1], linear(args.actor_size, 1, gain=1))
+            self.critic = nn.Sequential(*list(self.actor)[:-1], linear(args.actor_size, 1, 0.1))
         else:
-            self.critic = nn.Sequential(*hidden(args.critic_size), linear(args.critic_size, 1, gain=1))
+            self.critic = nn.Sequential(*hidden(args.critic_size, args.norm_critic), linear(args.critic_size, 1, 0.1))
         # Continuous actions are Gaussian, with a learned σ that is the same in all states.
         self.discrete = isinstance(action_space, gym.spaces.Discrete)
         if not self.discrete:

@@ -99,6 +99,7 @@ class Args:
     # The networks
     actor_size: int = flag(64, "units in each of the policy's two hidden layers", "[1, 8192]")
     critic_size: int = flag(64, "units in each of the critic's two hidden layers", "[1, 8192]")
+    norm_critic: bool = flag(True, "the critic has layer norm and ReLU, and not tanh")
     init_log_std: float = flag(-0.7, "log sigma at the start, for actions in [-1, 1]", "[-10, 10]")
 
     # The run
@@ -124,15 +125,17 @@ class Agent(nn.Module):
             nn.init.zeros_(layer.bias)
             return layer
 
-        def hidden(size: int) -> list[nn.Module]:
-            return [linear(obs_size, size), nn.Tanh(), linear(size, size), nn.Tanh()]
+        def hidden(size: int, norm: bool = False) -> list[nn.Module]:
+            # Not in the paper: layer norm and ReLU in place of the critic's tanh. Its values are then less noisy.
+            squash = [nn.LayerNorm(size, elementwise_affine=False), nn.ReLU()] if norm else [nn.Tanh()]
+            return [linear(obs_size, size), *squash, linear(size, size), *squash]
 
-        # Not in the paper: a tiny last layer, so that the first policy is alike in all states.
+        # Not in the paper: small last layers, so that the first policy and values are alike in all states.
         action_size = gym.spaces.flatdim(action_space)
-        self.actor = nn.Sequential(*hidden(args.actor_size), linear(args.actor_size, action_size, gain=0.01))
+        self.actor = nn.Sequential(*hidden(args.actor_size), linear(args.actor_size, action_size, 0.01))
         # Not in the paper: the critic. Only GAE needs it. It shares no layer, or fitting it would move the policy.
         if args.estimator == "gae":
-            self.critic = nn.Sequential(*hidden(args.critic_size), linear(args.critic_size, 1, gain=1))
+            self.critic = nn.Sequential(*hidden(args.critic_size, args.norm_critic), linear(args.critic_size, 1, 0.1))
         # Continuous actions are Gaussian, with a learned σ that is the same in all states.
         self.discrete = isinstance(action_space, gym.spaces.Discrete)
         if not self.discrete:
@@ -395,8 +398,8 @@ def try_actions(agent: Agent, rollout: Rollout, args: Args) -> list[tuple]:
                         legal = share.to_env(actions)
                         for i, env in list(running.items()):
                             obs, reward, terminated, truncated, _ = env.step(legal[i])
-                            share.observe(i, obs, float(reward))
-                            q[k, i] += args.gamma**t * float(reward)
+                            q[k, i] += args.gamma**t * np.asarray(reward).item()
+                            share.observe(i, obs, q[k, i])
                             steps[k, i] += 1
                             if terminated or truncated:
                                 del running[i]

@@ -11,7 +11,17 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from common import WORKERS, Normalizer, Rollout, RunError, action_mapper, load_checkpoint, load_weights, make_env
+from common import (
+    WORKERS,
+    Normalizer,
+    Rollout,
+    RunError,
+    action_mapper,
+    load_checkpoint,
+    load_weights,
+    make_env,
+    registered,
+)
 
 SCRIPTS = ["ppo_clip", "ppo_penalty", "trpo"]
 
@@ -26,7 +36,7 @@ class Trained:
 
     def __post_init__(self) -> None:
         with make_env(self.args.env) as env:
-            self.spec: Any = env.spec
+            self.spec = registered(env)
             self.obs_space, self.action_space = env.observation_space, env.action_space
         self.step: int = self.saved["global_step"]
         self.normalize, self.return_stats = (Normalizer(**stats) for stats in self.saved["normalizers"])

@@ -84,6 +84,6 @@ def watch(trained: Trained, episodes: int, time_limit: int, sample: bool, video:
                     writer = writer or stack.enter_context(closing(open_video(video, frame, fps / stride)))
                     writer.send(frame)
                 obs, reward, terminated, truncated, _ = env.step(trained.act(obs, sample))
-                tally += float(reward), 1
+                tally += np.asarray(reward).item(), 1
                 ended = terminated or truncated
     return played

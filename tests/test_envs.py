@@ -13,6 +13,7 @@ from helpers import RAW, column, first_batch, flags, refusal, saved, started, tr
 
 import ppo_clip
 from closer_look import load
+from closer_look.evaluate import evaluate
 from common import RunError, action_mapper
 
 
@@ -62,6 +63,15 @@ def test_the_scale_of_rewards_does_not_matter():
 def test_an_observation_changed_in_place(script):
     twins = (toys.register(toys.Drift, limit=10, in_place=x) for x in (False, True))
     assert torch.equal(*(weights(train(script, env=env)) for env in twins))
+
+
+def test_an_entry_point_that_wraps_another_env_and_gives_rewards_as_arrays(script):
+    def make():
+        return toys.gym.wrappers.TransformReward(toys.gym.make("Chain-v0"), lambda reward: np.array([7.0]))
+
+    run = train(script, env=toys.register(make), workers=2)
+    assert set(column(run, "return", "episodes.csv")) == {21}
+    assert evaluate(load(run), 2, 100, sample=False).tolist() == [[21, 3]] * 2
 
 
 def test_the_ratio_starts_at_one_with_actions_as_sampled(script):

@@ -39,7 +39,7 @@ def test_every_scripts_surrogate_gives_the_policy_gradient(script):
     with trained.rollout(4, 1) as rollout:
         batch = script.estimate_advantages(trained.agent, rollout.collect(trained.agent, 8), trained.args)
     gradient, a = policy_gradient(trained, batch, trained.args), batch.actions[:, 0]
-    assert gradient[[-1, 0]].tolist() == pytest.approx([(a * a).mean(), (a * (a * a - 1)).mean()], rel=1e-4)
+    assert gradient[[-1, 0]].tolist() == pytest.approx(torch.stack([a * a, a * (a * a - 1)]).mean(1).tolist(), rel=1e-4)
 
 
 def test_the_cosine_tends_to_one_at_the_predicted_rate():

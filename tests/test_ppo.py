@@ -149,7 +149,7 @@ def test_policy_and_critic_have_their_own_rates(ppo):
 
 def test_each_trick_has_a_switch_that_acts(script):
     default = weights(train(script))
-    for switch in "norm_obs", "norm_reward", "norm_adv", "anneal_lr", "recompute_adv", "anneal_kl":
+    for switch in "norm_obs", "norm_reward", "norm_adv", "norm_critic", "anneal_lr", "recompute_adv", "anneal_kl":
         if hasattr(script.Args, switch):
             assert not weights(train(script, **{switch: not getattr(script.Args, switch)})).equal(default), switch
 
