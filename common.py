@@ -1,6 +1,6 @@
 """What the three scripts share: GAE, the rollout, and the record of a run.
 
-Only the first section is about reinforcement learning. The rest gathers data and keeps files.
+For the algorithms, read the first section and `Rollout.collect`. The rest steps envs and keeps files.
 """
 
 import argparse
@@ -150,7 +150,7 @@ def action_mapper(space: Any) -> Callable[[np.ndarray], list]:
     if isinstance(space, gym.spaces.Discrete):
         return lambda actions: (actions + space.start).tolist()
     # Not in the paper: [−1, 1] is stretched over each bounded range, so that one initial σ suits all envs.
-    # An open range keeps its scale, and is entered as near to 0 as it allows.
+    # An open range keeps its scale, and is entered as near to 0 as it allows. Actions are clipped to be legal.
     low, high = space.low.astype(float), space.high.astype(float)
     scale = np.where(high / 2 - low / 2 < 1e30, high / 2 - low / 2, 1)
     middle = np.clip(0, low + scale, high - scale)
@@ -181,7 +181,9 @@ class Normalizer:
 
     def __call__(self, x: np.ndarray) -> Tensor:
         if self.count:
-            x = ((x - self.mean) / np.sqrt(self.var + 1e-8)).clip(-10, 10)
+            # Not in the paper: outliers are clipped, and more than 32 inputs are shrunk to the norm of 32. Adam moves
+            # each weight alike, so many inputs (Humanoid has 376) would otherwise need a smaller learning rate.
+            x = ((x - self.mean) / np.sqrt(self.var + 1e-8)).clip(-10, 10) * (32 / max(x.shape[-1], 32)) ** 0.5
         return torch.from_numpy(x.astype(np.float32))
 
 
@@ -207,17 +209,28 @@ class Envs:
     def __init__(self, spec: EnvSpec, rows: list[int], num_envs: int) -> None:
         self.envs = {i: make_env(spec) for i in rows}
         self.longest = spec.max_episode_steps or MAX_EPISODE
-        self.obs_space = self.envs[rows[0]].observation_space
+        self.obs_space: Any = self.envs[rows[0]].observation_space
         self.to_env = action_mapper(self.envs[rows[0]].action_space)
         self.obs = np.zeros((num_envs, gym.spaces.flatdim(self.obs_space)))
         self.tally = dict.fromkeys(rows, (0.0, 0.0, 0))  # each episode's return, discounted return, length
 
-    def observe(self, i: int, obs: Any, reward: float = 0.0) -> np.ndarray:
-        self.obs[i] = flat = np.array(gym.spaces.flatten(self.obs_space, obs), float)
-        if not math.isfinite(reward * reward + flat.dot(flat)):
+    def step(self, i: int, action: Any) -> tuple[np.ndarray, float, bool, bool]:
+        """The flat observation, the reward, and whether the episode has terminated, and has ended either way."""
+        obs, reward, terminated, truncated, _ = self.envs[i].step(action)
+        flat: Any = gym.spaces.flatten(self.obs_space, obs)  # a copy, so the env may reuse its array
+        return flat, np.asarray(reward, float).item(), bool(terminated), bool(terminated or truncated)
+
+    def observe(self, i: int, obs: Any, reward: float = 0.0) -> None:
+        if obs.shape != self.obs.shape[1:]:
+            raise RunError(f"the env returned an observation of {obs.size} numbers for the space {self.obs_space}")
+        self.obs[i] = obs
+        if not math.isfinite(reward * reward + self.obs[i].dot(self.obs[i])):
             what = "observation" if math.isfinite(reward * reward) else "reward"
             raise RunError(f"the env returned a non-finite {what} at step {self.tally[i][2]} of an episode")
-        return flat
+
+    def restart(self, i: int, seed: int | None = None) -> None:
+        self.tally[i] = (0.0, 0.0, 0)
+        self.observe(i, gym.spaces.flatten(self.obs_space, self.envs[i].reset(seed=seed)[0]))
 
     def reset(self, seed: int) -> None:
         for i, env in self.envs.items():
@@ -225,31 +238,29 @@ class Envs:
             env_seed = int(np.random.SeedSequence([seed, i]).generate_state(1)[0])
             for seed_stream in random.seed, np.random.seed, env.observation_space.seed:
                 seed_stream(env_seed)  # for envs that draw from these, and not from their own np_random
-            self.tally[i] = (0.0, 0.0, 0)
-            self.observe(i, env.reset(seed=env_seed)[0])
+            self.restart(i, env_seed)
 
     def run(self, policy: nn.Module, normalize: Normalizer, steps: int, whole: bool, gamma: float, seed: int) -> list:
         """Take `steps` steps in each env, and more to finish its episode if `whole`. Returns columns."""
         paths: dict[int, list[tuple]] = {i: [] for i in self.envs}
-        running = dict(self.envs)
+        running = list(self.envs)
         with seeded(seed):
             for t in range(steps + self.longest):
                 actions = policy(normalize(self.obs)).sample().numpy()
                 legal = self.to_env(actions)
                 # All the steps and then all the book-keeping: each loop stays in the processor's cache.
-                outcomes = [(i, env, *env.step(legal[i])) for i, env in running.items()]
-                for i, env, next_obs, reward, terminated, truncated, _ in outcomes:
-                    reward, ended = float(np.asarray(reward).item()), bool(terminated or truncated)
+                for i, next_obs, reward, terminated, ended in [(i, *self.step(i, legal[i])) for i in running]:
                     total, discounted, length = self.tally[i]
                     self.tally[i] = tally = (total + reward, gamma * discounted + reward, length + 1)
-                    obs, next_obs = self.obs[i].copy(), self.observe(i, next_obs, reward)
                     done = t + 1 >= steps and (ended or not whole)
-                    paths[i].append((obs, actions[i], reward, next_obs, bool(terminated), ended, done, t, *tally))
+                    paths[i].append(
+                        (self.obs[i].copy(), actions[i], reward, next_obs, terminated, ended, done, t, *tally)
+                    )
+                    self.observe(i, next_obs, reward)
                     if ended:
-                        self.tally[i] = (0.0, 0.0, 0)
-                        self.observe(i, env.reset()[0])
+                        self.restart(i)
                     if done:
-                        del running[i]
+                        running.remove(i)
                 if not running:
                     rows = (row for path in paths.values() for row in path)
                     return [np.array(column) for column in zip(*rows, strict=True)]
@@ -282,6 +293,7 @@ def work(pipe: Connection, make_envs: Callable[[], Envs]) -> None:
 
     threading.Thread(target=die_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the learner's to handle
+    multiprocessing.current_process().daemon = False  # so that an env may start processes of its own
     set_up_torch()
     envs = None
     with suppress(EOFError, ConnectionError):
@@ -369,7 +381,7 @@ class Rollout:
         return results
 
     def warm_up(self, agent: nn.Module) -> None:
-        """Give the normalisers a first estimate, from 16 steps in each env that are not counted or trained on."""
+        """Not in the paper: 16 steps in each env, not counted or trained on, give the normalisers a start."""
         self.reset()
         self.collect(agent, 16)
         self.steps, self.episodes = 0, []
@@ -397,7 +409,7 @@ class Rollout:
         # the critic's targets near 1. They are not centred, since that would change what staying alive is worth.
         if adapt and args.norm_reward:
             self.return_stats.update(discounted)
-        rewards = rewards / np.sqrt(self.return_stats.var + self.return_stats.mean**2 + 1e-16)
+        rewards = rewards / (np.sqrt(self.return_stats.var + self.return_stats.mean**2) or 1)
 
         arrays = seen, actions, rewards.astype(np.float32), next_seen, terminated, ended | done
         s, a, r, next_s, terminal, last = (torch.as_tensor(x).to(args.device) for x in arrays)
@@ -412,7 +424,7 @@ CHECKPOINT_KEYS = {"format", "script", "env_id", "args", "global_step", "agent",
 SAVE_SECONDS = 5
 
 
-def flag(default: Any, help: str, within: str = "[0, inf)") -> Any:
+def flag(default: Any, help: str, within: str = "[0, 1e30]") -> Any:
     """A field of `Args`. A number must lie `within` the interval."""
     return field(default=default, metadata={"help": help, "within": within})
 

@@ -19,8 +19,8 @@ Steps are numbered as in the post "A Closer Look At PPO and TRPO", and equations
 
 Not in the paper, each with the flag that undoes it:
 
-    observations are standardised                         --no-norm-obs
-    rewards are rescaled                                  --no-norm-reward
+    observations are standardised (in common.py)          --no-norm-obs
+    rewards are rescaled (in common.py)                   --no-norm-reward
     advantages are standardised                           --no-norm-adv
     advantages are recomputed in each epoch               --no-recompute-adv
     the learning rates fall to 0                          --no-anneal-lr
@@ -70,7 +70,7 @@ class Args:
     recompute_adv: bool = flag(True, "estimate the advantages again before each epoch")
 
     # The objective
-    clip_coef: float = flag(0.2, "epsilon: the ratio is clipped to 1 +- epsilon", "(0, inf)")
+    clip_coef: float = flag(0.2, "epsilon: the ratio is clipped to 1 +- epsilon", "(0, 1e30]")
     target_kl: float = flag(0.0, "skip the remaining epochs once the KL is over this; 0 never does")
     vf_coef: float = flag(0.5, "c1: the weight of the critic's error")
     ent_coef: float = flag(0.0, "c2: the weight of the entropy bonus")
@@ -145,6 +145,7 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
     # Not in the paper: the critic has a step size of its own. Layers that it shares count as the policy's.
     policy = [p for name, p in agent.named_parameters() if not name.startswith("critic")]
     critic = [p for name, p in agent.named_parameters() if name.startswith("critic")]
+    # Not in the paper: eps is 1e-5, not 1e-8, so that a gradient of mere rounding error moves nothing.
     return torch.optim.Adam([{"params": policy}, {"params": critic}], eps=1e-5, fused=True)
 
 

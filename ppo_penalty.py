@@ -20,8 +20,8 @@ Steps are numbered as in the post "A Closer Look At PPO and TRPO", and equations
 
 Not in the paper, each with the flag that undoes it:
 
-    observations are standardised                         --no-norm-obs
-    rewards are rescaled                                  --no-norm-reward
+    observations are standardised (in common.py)          --no-norm-obs
+    rewards are rescaled (in common.py)                   --no-norm-reward
     advantages are standardised                           --no-norm-adv
     advantages are recomputed in each epoch               --no-recompute-adv
     the learning rates fall to 0                          --no-anneal-lr
@@ -76,7 +76,7 @@ class Args:
     # The objective
     beta: float = flag(1.0, "beta: the first weight of the KL penalty")
     adapt_beta: bool = flag(True, "double or halve beta to hold the KL near its target")
-    kl_target: float = flag(0.03, "d_targ: the KL that each update should cause", "(0, inf)")
+    kl_target: float = flag(0.03, "d_targ: the KL that each update should cause", "(0, 1e30]")
     hinge_coef: float = flag(0.0, "xi: the weight of the squared excess of the KL over 2 d_targ")
     early_stop: bool = flag(False, "skip the remaining epochs once the KL is over 4 d_targ")
     vf_coef: float = flag(0.5, "c1: the weight of the critic's error")
@@ -154,6 +154,7 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
     # Not in the paper: the critic has a step size of its own. Layers that it shares count as the policy's.
     policy = [p for name, p in agent.named_parameters() if not name.startswith("critic")]
     critic = [p for name, p in agent.named_parameters() if name.startswith("critic")]
+    # Not in the paper: eps is 1e-5, not 1e-8, so that a gradient of mere rounding error moves nothing.
     return torch.optim.Adam([{"params": policy}, {"params": critic}], eps=1e-5, fused=True)
 
 

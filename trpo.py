@@ -23,8 +23,9 @@ adds the line search.
 Not in the paper, each with the flag that undoes it:
 
     a critic and GAE in step 2.1, as in the GAE paper     --estimator single-path, or vine
-    observations are standardised                         --no-norm-obs
-    rewards are rescaled                                  --no-norm-reward
+    that critic has layer norm and ReLU                   --no-norm-critic
+    observations are standardised (in common.py)          --no-norm-obs
+    rewards are rescaled (in common.py)                   --no-norm-reward
     advantages are standardised                           --no-norm-adv
     δ falls to 0, and so does the critic's rate           --no-anneal-kl, --no-anneal-lr
     F is damped                                           --cg-damping 0
@@ -81,14 +82,14 @@ class Args:
 
     # The policy's step
     step: Literal["trpo", "natural", "vanilla"] = flag("trpo", "natural skips the line search, vanilla also skips F")
-    max_kl: float = flag(0.04, "delta: the trust region, a bound on the mean KL", "(0, inf)")
-    max_norm: float = flag(0.1, "epsilon: the Euclidean length of a vanilla step", "(0, inf)")
+    max_kl: float = flag(0.04, "delta: the trust region, a bound on the mean KL", "(0, 1e30]")
+    max_norm: float = flag(0.1, "epsilon: the Euclidean length of a vanilla step", "(0, 1e30]")
     anneal_kl: bool = flag(True, "lower delta, or a vanilla step's epsilon squared, linearly to 0 over the run")
     fisher: Literal["hessian", "empirical"] = flag("hessian", "F as the KL's Hessian, or the scores' covariance")
     cg_steps: int = flag(10, "conjugate gradient steps towards F^-1 g", "[1, inf)")
     cg_damping: float = flag(0.1, "added to the diagonal of F")
     backtrack_coef: float = flag(0.8, "beta: each try of the line search is this much of the last", "(0, 1)")
-    backtrack_steps: int = flag(15, "L: tries before the line search gives up", "[1, inf)")
+    backtrack_steps: int = flag(15, "tries before the line search gives up", "[1, inf)")
 
     # The critic's optimiser
     update_epochs: int = flag(5, "the critic's passes over each batch", "[1, inf)")
@@ -154,11 +155,12 @@ class Agent(nn.Module):
 def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
     """Adam, for the critic alone, if there is one. The policy takes TRPO's own step."""
     critic = [p for name, p in agent.named_parameters() if name.startswith("critic")]
+    # Not in the paper: eps is 1e-5, not 1e-8, so that a gradient of mere rounding error moves nothing.
     return torch.optim.Adam([{"params": critic}], eps=1e-5, fused=True)
 
 
 def collect(agent: Agent, rollout: Rollout, args: Args) -> Batch:
-    """Step 2.1, first half: run π_θi."""
+    """Step 2.1: run π_θi."""
     if args.estimator == "vine":
         return collect_vine(agent, rollout, args)
     # With no critic to stand in for the rest of an episode, single path must see each one to its end.
@@ -167,7 +169,7 @@ def collect(agent: Agent, rollout: Rollout, args: Args) -> Batch:
 
 @torch.no_grad()
 def estimate_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
-    """Step 2.1, second half: the batch, with Â_t filled in. Q̂ serves as Â, since a baseline changes no gradient."""
+    """The end of step 2.1: the batch, with Â_t filled in. Q̂ can serve as Â: on average, no baseline matters."""
     if args.estimator == "gae":
         # Not in the paper: GAE eq. 16, Â_t = Σ_l (γλ)^l δ_{t+l}. The critic's target is V + Â.
         values = agent.value(batch.obs)
@@ -248,6 +250,9 @@ def propose_step(agent: Agent, batch: Batch, theta: list[nn.Parameter], args: Ar
     """Steps 2.3 and 2.4: Δ, the best step if L were linear and the KL quadratic. [P]"""
     pi = agent(batch.obs)
 
+    # Step 2.3.1: F, as a product.
+    product = fisher_product(pi, batch, theta, args)
+
     # Step 2.3.2: ĝ = ∇L(θ_i) = Ê[∇log π(a|s) · Â]. The post draws a from a "p" that it never defines: it is π_θi.
     g = gradient(surrogate(pi, batch, args), theta)
 
@@ -257,7 +262,6 @@ def propose_step(agent: Agent, batch: Batch, theta: list[nn.Parameter], args: Ar
 
     # Eq. 17: if it is a ball of policies, the best step is along the natural gradient, x = F⁻¹ĝ.
     # The post inverts F. Solving F·x = ĝ needs only the products of step 2.3.1.
-    product = fisher_product(pi, batch, theta, args)
     x = conjugate_gradient(product, g, args.cg_steps)
 
     # Step 2.3.3 (appendix C). Near θ_i, KL ≈ ½·ΔᵀFΔ, which reaches δ at α = √(2δ / xᵀFx).
@@ -289,12 +293,12 @@ def line_search(agent: Agent, batch: Batch, theta: list[nn.Parameter], step: Ten
 
 
 def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args, progress: float) -> dict:
-    """Steps 2.1 to 2.5: from θ_i to θ_i+1. `progress` goes from 0 to 1 over the run."""
+    """Steps 2.1 to 2.5, but for gathering the data: from θ_i to θ_i+1. `progress` goes from 0 to 1 over the run."""
     # Not in the paper: a trust region that shrinks, so that the policy settles. δ is a squared length, as is ε².
     if args.anneal_kl:
         args = replace(args, max_kl=(1 - progress) * args.max_kl, max_norm=(1 - progress) ** 0.5 * args.max_norm)
 
-    # Step 2.1.
+    # The end of step 2.1.
     batch = estimate_advantages(agent, batch, args)
 
     # Steps 2.2 to 2.4. θ is all of the policy, log σ included.
@@ -342,10 +346,10 @@ def train(args: Args) -> Path:
         # Step 2.
         with Run(args, __file__, agent, optimizer, rollout) as run:
             while (progress := rollout.steps / args.total_timesteps) < 1:
-                # Step 2.1.
+                # Step 2.1: the data.
                 batch = collect(agent, rollout, args)
 
-                # Steps 2.1 to 2.5.
+                # Its estimates, and steps 2.2 to 2.5.
                 run.log(update(agent, optimizer, batch, args, progress))
     return run.dir
 
@@ -393,16 +397,15 @@ def try_actions(agent: Agent, rollout: Rollout, args: Args) -> list[tuple]:
                 # Common random numbers: the K branches of a state share the policy's noise and the env's,
                 # so their returns differ only through the first action.
                 with common.seeded(seed + 1):
-                    running = dict(share.envs)
+                    running = list(share.envs)
                     for t in range(args.vine_steps):
                         legal = share.to_env(actions)
-                        for i, env in list(running.items()):
-                            obs, reward, terminated, truncated, _ = env.step(legal[i])
-                            q[k, i] += args.gamma**t * np.asarray(reward).item()
-                            share.observe(i, obs, q[k, i])
+                        for i, obs, reward, _, ended in [(i, *share.step(i, legal[i])) for i in running]:
+                            share.observe(i, obs, reward)
+                            q[k, i] += args.gamma**t * reward
                             steps[k, i] += 1
-                            if terminated or truncated:
-                                del running[i]
+                            if ended:
+                                running.remove(i)
                         if not running:
                             break
                         actions = policy(normalize(share.obs)).sample().numpy()
@@ -449,13 +452,13 @@ def check_vine(agent: Agent, rollout: Rollout, args: Args) -> None:
     if args.num_envs * args.vine_states * args.vine_actions > rollout.max_steps:
         raise common.RunError(f"--num-envs x --vine-states x --vine-actions is over the limit of {rollout.max_steps}")
 
-    def replay(env: gym.Env, actions: np.ndarray) -> list:
-        rewind, outcomes = bookmark(env), []
-        for action in rollout.envs.to_env(actions):
-            obs, reward, terminated, truncated, _ = env.step(action)
-            outcomes.append((gym.spaces.flatten(env.observation_space, obs).tobytes(), repr(reward), terminated))
-            if terminated or truncated:
-                env.reset()
+    def replay(share: common.Envs, actions: np.ndarray) -> list:
+        rewind, outcomes = bookmark(share.envs[0]), []
+        for action in share.to_env(actions):
+            obs, reward, terminated, ended = share.step(0, action)
+            outcomes.append(np.r_[obs, reward, terminated, ended].tobytes())
+            if ended:
+                share.envs[0].reset()
         rewind()
         return outcomes
 
@@ -463,7 +466,7 @@ def check_vine(agent: Agent, rollout: Rollout, args: Args) -> None:
     rollout.reset()
     actions = agent(torch.zeros(200, rollout.obs_size, device=args.device)).sample().cpu().numpy()
     try:
-        first, again = (replay(rollout.envs.envs[0], actions) for _ in range(2))
+        first, again = (replay(rollout.envs, actions) for _ in range(2))
     except Exception as error:
         raise common.RunError(f"{refusal}: {error!r}") from error
     if first != again:

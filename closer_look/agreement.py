@@ -1,7 +1,7 @@
 """How well independent estimates of one gradient agree, in memory that does not grow with the sample."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -9,41 +9,46 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-ESTIMATES = 10  # in each trial, as in Ilyas et al.
+STREAMS = 10  # of samples, with no episode in common. Ilyas et al. also compare 10 estimates.
+T_95 = 2.262  # Student's t for a 95% interval from 10 values
 
 
-def cosine(a: Tensor, b: Tensor) -> Tensor:
-    return normalize(a, dim=-1, eps=1e-30) @ normalize(b, dim=-1, eps=1e-30).t()
+def unit(x: Tensor) -> Tensor:
+    return normalize(x, dim=-1, eps=1e-30)
 
 
 class Agreement:
-    """Deals gradients out in turn to 10 estimates, until each is the sum of `parts`. That is one trial."""
+    """The mean cosine between estimates from different streams. An estimate is the sum of `parts` gradients in a row.
 
-    def __init__(self, parts: int, reference: Tensor | None = None) -> None:
-        self.parts, self.reference = parts, reference
-        self.dealt, self.samples = 0, 0.0
-        self.sums: Any = None  # [10, P]
-        self.cosines: dict[str, list[float]] = defaultdict(list)  # one for each estimate of each finished trial
+    The mean of u·v over all pairs of unit vectors from two streams is the product of the streams' means,
+    so only those are kept.
+    """
 
-    def add(self, gradient: Tensor, samples: float) -> None:
-        if self.dealt % (ESTIMATES * self.parts) == 0:
-            self.sums = torch.zeros(ESTIMATES, len(gradient), dtype=gradient.dtype)
-        self.sums[self.dealt % ESTIMATES] += gradient
-        self.dealt += 1
+    def __init__(self, parts: int) -> None:
+        self.parts, self.samples = parts, 0.0
+        self.added: Counter[int] = Counter()
+        self.unfinished: dict[int, Any] = defaultdict(int)
+        self.unit_sums: dict[int, Any] = defaultdict(int)
+
+    def add(self, stream: int, gradient: Tensor, samples: float) -> None:
         self.samples += samples
-        if self.dealt % (ESTIMATES * self.parts) == 0:
-            with_others = cosine(self.sums, self.sums).fill_diagonal_(0).sum(1) / (ESTIMATES - 1)
-            self.cosines["pairwise"] += with_others.tolist()
-            if self.reference is not None:
-                self.cosines["reference"] += cosine(self.sums, self.reference).tolist()
+        self.added[stream] += 1
+        self.unfinished[stream] += gradient
+        if self.added[stream] % self.parts == 0:
+            self.unit_sums[stream] += unit(self.unfinished.pop(stream))
 
-    def row(self) -> dict[str, float]:
+    def row(self, reference: Tensor | None = None) -> dict[str, float]:
         """The mean cosines, each with the half-width of its 95% interval."""
-        row = {"samples": self.parts * self.samples / self.dealt, "estimates": len(self.cosines["pairwise"])}
-        for name, values in self.cosines.items():
-            # Each pair counts for both of its members, which doubles the standard error of a pairwise mean.
-            error = np.std(values, ddof=1) / math.sqrt(len(values)) * (2 if name == "pairwise" else 1)
-            row |= {f"{name}_cosine": float(np.mean(values)), f"{name}_interval": float(1.96 * error)}
+        means = torch.stack([self.unit_sums[s] / (self.added[s] // self.parts) for s in range(STREAMS)])
+        with_others = (means @ means.T).fill_diagonal_(0).sum(1) / (STREAMS - 1)
+        # The jackknife over streams. For a mean over pairs it comes to this multiple of the usual error.
+        found = {"pairwise": (with_others, 2 * (STREAMS - 1) / (STREAMS - 2))}
+        if reference is not None:
+            found["reference"] = means @ unit(reference), 1
+        row = {"samples": self.parts * self.samples / self.added.total()}
+        for name, (cosines, multiple) in found.items():
+            error = multiple * cosines.std().item() / math.sqrt(STREAMS)
+            row |= {f"{name}_cosine": cosines.mean().item(), f"{name}_interval": T_95 * error}
         return row
 
 

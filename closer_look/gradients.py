@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from closer_look.agreement import ESTIMATES, Agreement, cosine, doublings, draw_cosines, mark_batch
+from closer_look.agreement import STREAMS, Agreement, doublings, draw_cosines, mark_batch, unit
 from closer_look.cli import Parser, integer
 from closer_look.figures import Figure, panels, progress_bar
 from closer_look.study import TrainingBatches, estimator, policy_gradient, run_study
@@ -15,12 +15,13 @@ from closer_look.trained import Trained
 from common import Batch
 
 FRACTIONS = 16, 4  # estimates smaller than a training batch use a 16th and a quarter of one
+LONGEST_WAIT = 256  # a stream starts this many steps into its episodes, at most
 
 
 def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
     """An estimate larger than a training batch is the mean of the gradients of several."""
     args = trained.args
-    bar = progress_bar(options.reference_samples + ESTIMATES * options.samples, f"step {trained.step:,}", "step")
+    bar = progress_bar(options.reference_samples + STREAMS * options.samples, f"step {trained.step:,}", "step")
     with bar, TrainingBatches(trained, options.workers) as batches:
 
         def fresh() -> tuple[Batch, int]:
@@ -31,27 +32,34 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
         # The reference is itself an estimate. It is summed in two halves, whose agreement shows how good it is.
         halves: list[Any] = [0, 0]
         count = reference_steps = 0
-        while reference_steps < options.reference_samples or count < 2:
-            batch, steps = fresh()
-            halves[count % 2] += policy_gradient(trained, batch, args)
-            count, reference_steps = count + 1, reference_steps + steps
-        reference, batch_steps = halves[0] + halves[1], reference_steps / count
+        for half in 0, 1:
+            batches.restart(LONGEST_WAIT)
+            enough = reference_steps + options.reference_samples / 2
+            while reference_steps < enough:
+                batch, steps = fresh()
+                halves[half] += policy_gradient(trained, batch, args)
+                count, reference_steps = count + 1, reference_steps + steps
+        batch_steps = reference_steps / count
 
-        small = {fraction: Agreement(1, reference) for fraction in FRACTIONS if len(batch.obs) >= 8 * fraction}
-        large = [Agreement(parts, reference) for parts in doublings(options.samples / batch_steps)]
+        small = {fraction: Agreement(1) for fraction in FRACTIONS if len(batch.obs) >= 8 * fraction}
+        large = [Agreement(parts) for parts in doublings(options.samples / batch_steps)]
         group = args.vine_actions if estimator(args) == "vine" else 1  # the actions of one state stay together
-        for _ in range(ESTIMATES * large[-1].parts):
-            batch, steps = fresh()
-            for fraction, agreement in small.items():
-                rows = torch.arange(max(len(batch.obs) // fraction // group, 1) * group)
-                agreement.add(policy_gradient(trained, batch[rows], args), steps * len(rows) / len(batch.obs))
-            gradient = policy_gradient(trained, batch, args)
-            for agreement in large:
-                agreement.add(gradient, steps)
+        for stream in range(STREAMS):
+            batches.restart(LONGEST_WAIT)
+            for _ in range(large[-1].parts):
+                batch, steps = fresh()
+                for fraction, agreement in small.items():
+                    rows = torch.arange(max(len(batch.obs) // fraction // group, 1) * group)
+                    agreement.add(
+                        stream, policy_gradient(trained, batch[rows], args), steps * len(rows) / len(batch.obs)
+                    )
+                gradient = policy_gradient(trained, batch, args)
+                for agreement in large:
+                    agreement.add(stream, gradient, steps)
 
     about = {"batch_samples": batch_steps, "reference_samples": reference_steps}
-    about["reference_halves_cosine"] = cosine(*halves).item()
-    return [agreement.row() | about for agreement in [*small.values(), *large]]
+    about["reference_halves_cosine"] = (unit(halves[0]) @ unit(halves[1])).item()
+    return [agreement.row(halves[0] + halves[1]) | about for agreement in [*small.values(), *large]]
 
 
 def draw(rows: list[dict], name: str) -> Figure:

@@ -21,7 +21,8 @@ from closer_look.trained import Trained
 from common import Batch, Rollout
 
 REACH, RANDOM_NORM = 3, 2  # both axes run from 0 to 3, and the random direction has norm 2, as in the paper
-DEFAULT_STEPS, MOST_EPISODES = 28_000, 512  # for each point, unless --episodes says otherwise
+DEFAULT_STEPS, MOST_EPISODES = 24_000, 512  # for each point, unless --episodes says otherwise
+LONGEST_WAIT = 1000  # an update's batch starts this many steps into its episodes, at most
 
 
 def moved(trained: Trained, obs: Tensor, shift: Tensor) -> nn.Module:
@@ -59,6 +60,7 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
 
         # Every update is compared with the origin, so that gets four times the episodes.
         origin = true_return(trained.agent, judge, 4 * max(episodes, ENVS))
+        batches.restart(LONGEST_WAIT)
         batch, _ = batches.next()
         start = parameters_to_vector(policy_parameters(trained.agent, batch.obs)).detach()
         step = parameters_to_vector(policy_parameters(updated(trained, batch), batch.obs)).detach() - start
@@ -77,6 +79,7 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
             bar.update()
 
         for _ in range(options.updates):
+            batches.restart(LONGEST_WAIT)
             batch, _ = batches.next()
             agent = updated(trained, batch)
             true = true_return(agent, judge, episodes)
@@ -97,7 +100,7 @@ def verdict(updates: list[dict]) -> str:
     return (
         f"{sum(row['surrogate'] > 0 for row in updates)} of {len(updates)} updates improved the surrogate;\n"
         f"{count_harmful(updates, 1)} of them lowered the return by over 1 s.e.\n"
-        f"and {count_harmful(updates, 2)} by over 2 (by chance: 16% and 2%)"
+        f"and {count_harmful(updates, 2)} by over 2 (noise alone averages 16% and 2%)"
     )
 
 

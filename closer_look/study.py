@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from closer_look.cli import Parser, integer
 from closer_look.figures import Figure, write_csv
 from closer_look.trained import Trained, load
-from common import Batch, Rollout
+from common import Batch, Rollout, load_checkpoint
 
 ENVS = 32  # side by side, wherever the training batch does not dictate a number
 SIDE_BY_SIDE = 2**16  # steps, at most, in batches that are gathered together
@@ -52,17 +52,19 @@ def run_study(
 
 
 def choose(run: Path, count: int, steps: list[int] | None) -> list[Path]:
-    kept = sorted(run.glob("checkpoints/" + "[0-9]" * 10 + ".pt"))
-    if not kept:
-        if run.is_dir():
-            print("This run kept no earlier checkpoints (--keep-every does that), so only its latest is studied.")
+    if run.is_file():
         return [run]
+    paths = {int(path.stem): path for path in run.glob("checkpoints/" + "[0-9]" * 10 + ".pt")}
+    paths.setdefault(load_checkpoint(run / "checkpoint.pt")["global_step"], run / "checkpoint.pt")
+    have = sorted(paths)
+    if len(have) == 1:
+        print("This run kept no earlier checkpoints (--keep-every does that), so only its latest is studied.")
     if steps:
-        return sorted({min(kept, key=lambda path: abs(int(path.stem) - step)) for step in steps})
-    if count < len(kept):
-        print(f"Studying {count} of the {len(kept)} kept checkpoints; --checkpoints or --at chooses others.")
-    places = np.linspace(0, len(kept) - 1, min(count, len(kept))) if count > 1 else [len(kept) // 2]
-    return [kept[round(place)] for place in places]
+        return [paths[step] for step in sorted({min(have, key=lambda x: abs(x - step)) for step in steps})]
+    if count < len(have):
+        print(f"Studying {count} of the run's {len(have)} checkpoints; --checkpoints or --at chooses others.")
+    places = np.linspace(0, len(have) - 1, min(count, len(have))) if count > 1 else [len(have) // 2]
+    return [paths[have[round(place)]] for place in places]
 
 
 def estimator(args: Any) -> str:
@@ -77,18 +79,25 @@ class TrainingBatches:
         # A run with few envs would keep few cores busy, so several of its batches are gathered side by side.
         few = min(ENVS // self.args.num_envs, SIDE_BY_SIDE // (self.args.num_envs * self.args.num_steps))
         self.copies = max(few, 1) if estimator(self.args) == "gae" else 1
-        self.rollout: Rollout = trained.rollout(
-            self.args.num_envs * self.copies, workers, num_steps=self.args.num_steps
-        )
+        self.num_envs = self.args.num_envs * self.copies
+        self.rollout: Rollout = trained.rollout(self.num_envs, workers, num_steps=self.args.num_steps)
         self.ready: list[Batch] = []
 
     def __enter__(self) -> "TrainingBatches":
-        # In training, most envs are well into an episode. Just after a reset, all are at its start.
-        self.rollout.collect(self.trained.agent, 200)
         return self
 
     def __exit__(self, *error: Any) -> None:
         self.rollout.__exit__(*error)
+
+    def restart(self, longest: int) -> None:
+        """Begin new episodes, so that later batches are independent of earlier ones.
+
+        Training meets envs at any point of an episode, so they are first run for a random time, up to `longest` steps.
+        """
+        self.ready = []
+        self.rollout.reset()
+        longest = min(longest, self.trained.spec.max_episode_steps or longest, self.rollout.max_steps // self.num_envs)
+        self.rollout.collect(self.trained.agent, int(torch.randint(longest, ())) + 1)
 
     def next(self) -> tuple[Batch, int]:
         """A batch, and the number of env steps that it cost."""

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import torch
 
+from closer_look.study import ENVS
 from closer_look.trained import Trained
-from common import Batch, Rollout, RunError, gae
+from common import Batch, RunError, gae
 
 NEGLIGIBLE = 0.01  # a return counts as whole once the discount has fallen to this
 LONGEST = 2_000  # steps that a return is followed for, at most
@@ -18,41 +19,49 @@ def horizon(gamma: float) -> int:
     return 1 if gamma == 0 else LONGEST if gamma == 1 else min(math.ceil(math.log(NEGLIGIBLE, gamma)), LONGEST)
 
 
-def time_limit(trained: Trained) -> int:
-    return trained.spec.max_episode_steps or NO_LIMIT
+class Episodes:
+    """Whole episodes of a checkpoint's policy, run for a horizon past the env's time limit.
 
-
-def with_true_returns(trained: Trained, rollout: Rollout) -> Batch:
-    """Whole episodes, less the states that training never meets, and those whose return was cut off.
-
-    `rollout` must run a horizon past the time limit. Dropping the states near the limit would not do:
-    those that remained would be the ones about to fail.
+    A state near the limit then has a whole return. Keeping just the states whose episodes end in time
+    would not do: those are the ones about to fail.
     """
-    args = trained.args
-    rollout.episodes.clear()
-    batch = rollout.collect(trained.agent, 256, whole_episodes=True)
-    zeros = torch.zeros_like(batch.rewards)
-    returns = gae(batch, zeros, zeros, args.gamma, 1)
 
-    rows, ends = torch.arange(len(returns)), torch.where(batch.last)[0]
-    episode = torch.searchsorted(ends, rows)
-    start, end = torch.cat([torch.zeros(1, dtype=torch.long), ends + 1])[episode], ends[episode]
-    whole = batch.terminated[end] | (end - rows >= horizon(args.gamma))
-    keep = whole & (rows - start < time_limit(trained))
-    if not keep.any():
-        raise RunError(f"no true return can be seen: the env cuts its episodes off within {horizon(args.gamma)} steps")
-    return replace(batch, returns=returns, last=batch.last | ~keep.roll(-1))[rows[keep]]
+    def __init__(self, trained: Trained, workers: int) -> None:
+        self.trained, self.horizon = trained, horizon(trained.args.gamma)
+        self.time_limit = trained.spec.max_episode_steps or NO_LIMIT
+        self.rollout = trained.rollout(ENVS, workers, self.time_limit + self.horizon)
+        self.have_returns: bool | None = None  # False if the env itself cuts episodes off within a horizon
 
+    def collect(self) -> Batch:
+        """The states that training could meet, with their true `returns` if `have_returns`."""
+        self.rollout.episodes.clear()
+        batch = self.rollout.collect(self.trained.agent, 256, whole_episodes=True)
+        zeros = torch.zeros_like(batch.rewards)
+        returns = gae(batch, zeros, zeros, self.trained.args.gamma, 1)
 
-def training_batches(trained: Trained, rollout: Rollout) -> list[Batch]:
-    """Fresh episodes, cut into batches of N stretches of T steps. No two calls share an episode."""
-    size, parts = trained.args.num_envs * trained.args.num_steps, [with_true_returns(trained, rollout)]
-    while sum(len(part.obs) for part in parts) < size:
-        parts.append(with_true_returns(trained, rollout))
-    columns = zip(*(list(vars(part).values())[1:] for part in parts), strict=True)
-    steps = Batch(parts[0].old_agent, *map(torch.cat, columns))
+        rows, ends = torch.arange(len(returns)), torch.where(batch.last)[0]
+        starts = torch.cat([ends.new_zeros(1), ends + 1])
+        time = rows - starts[torch.searchsorted(ends, rows)]
+        # If the env truncates episodes itself, only the states a horizon before the earliest cut are safe.
+        cuts = time[batch.last & ~batch.terminated] + 1
+        safe = min([self.time_limit, *(cuts - self.horizon).tolist()])
+        if self.have_returns is None:
+            self.have_returns = safe > 0
+        if self.have_returns and safe <= 0:
+            raise RunError(f"true returns need {self.horizon} steps, but the env cuts some episodes off sooner")
+        keep = time < (safe if self.have_returns else self.time_limit)
+        return replace(batch, returns=returns, last=batch.last | ~keep.roll(-1))[rows[keep]]
 
-    stretches = torch.arange(len(steps.obs)).unfold(0, trained.args.num_steps, trained.args.num_steps)
-    steps.last[stretches[:, -1]] = True
-    shuffled = stretches[torch.randperm(len(stretches))].flatten()
-    return [steps[rows] for rows in shuffled.unfold(0, size, size)]
+    def batches(self) -> list[Batch]:
+        """Fresh episodes, cut into batches of N stretches of T steps. No two calls share an episode."""
+        args, parts = self.trained.args, [self.collect()]
+        size = args.num_envs * args.num_steps
+        while sum(len(part.obs) for part in parts) < size:
+            parts.append(self.collect())
+        columns = zip(*(list(vars(part).values())[1:] for part in parts), strict=True)
+        steps = Batch(parts[0].old_agent, *map(torch.cat, columns))
+
+        stretches = torch.arange(len(steps.obs)).unfold(0, args.num_steps, args.num_steps)
+        steps.last[stretches[:, -1]] = True
+        shuffled = stretches[torch.randperm(len(stretches))].flatten()
+        return [steps[rows] for rows in shuffled.unfold(0, size, size)]

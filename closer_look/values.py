@@ -15,16 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from closer_look.agreement import ESTIMATES, Agreement, doublings, draw_cosines, mark_batch
+from closer_look.agreement import STREAMS, Agreement, doublings, draw_cosines, mark_batch
 from closer_look.cli import Parser, integer
 from closer_look.figures import Figure, panels, progress_bar
-from closer_look.study import ENVS, estimator, policy_gradient, run_study, updated
+from closer_look.study import estimator, policy_gradient, run_study, updated
 from closer_look.trained import Trained
-from closer_look.true_returns import LONGEST, horizon, time_limit, training_batches, with_true_returns
-from common import Batch
+from closer_look.true_returns import LONGEST, Episodes
+from common import Batch, RunError
 
 MOST_FITTED = 2**26  # numbers held for the fit; a larger sample is thinned, which costs little as neighbours are alike
 FIT_EPOCHS, MINIBATCH, CHECK_EVERY = 15, 512, 100
+UPDATES = 10  # that the errors are pooled over, at most
 Value = Callable[[Tensor], Tensor]
 
 
@@ -58,80 +59,93 @@ def against_baseline(trained: Trained, batch: Batch, baseline: Value, args: Any)
     return trained.script.estimate_advantages(SimpleNamespace(value=baseline), one_step, args)
 
 
-@torch.no_grad()
-def critic_errors(trained: Trained, value: Value, batch: Batch) -> dict[str, Tensor]:
-    targets = trained.script.estimate_advantages(trained.agent, batch, trained.args).returns
-    values = value(batch.obs)
-    return {"own targets": relative_errors(values, targets), "true returns": relative_errors(values, batch.returns)}
+def fit_baseline(trained: Trained, args: Any, batches: Iterator[Batch], samples: int, held_out: Batch) -> Value:
+    """The stand-in for the true value function: a critic, the agent's if it has one, fitted to many returns."""
+    obs_size = held_out.obs.shape[1]
+    agent = (
+        copy.deepcopy(trained.agent)
+        if args is trained.args
+        else trained.script.Agent(obs_size, trained.action_space, args)
+    )
+    thin = math.ceil(samples * obs_size / MOST_FITTED)
+    sample = islice(batches, math.ceil(samples / (args.num_envs * args.num_steps)))
+    obs, returns = zip(*((b.obs[::thin].clone(), b.returns[::thin].clone()) for b in sample), strict=True)
+    return fit_critic(agent, torch.cat(obs), torch.cat(returns), held_out)
+
+
+def error_rows(trained: Trained, episodes: Episodes, fitted: Value | None) -> list[dict]:
+    """The critic's error just after its update on a batch: on that batch, and on other episodes."""
+    errors: dict[tuple[str, str, str], list[Tensor]] = defaultdict(list)
+    for train, held_out in islice(zip(episodes.batches(), episodes.batches(), strict=False), UPDATES):
+        critics: list[tuple[str, str, Value, Batch]] = []
+        if estimator(trained.args) == "gae":
+            value = updated(trained, train).value
+            critics += [("agent's critic", "training", value, train), ("agent's critic", "held-out", value, held_out)]
+        if fitted:
+            critics += [("fitted critic", "held-out", fitted, held_out)]
+        for name, data, value, batch in critics:
+            values = value(batch.obs).detach()
+            if value is not fitted:
+                targets = trained.script.estimate_advantages(trained.agent, batch, trained.args).returns
+                errors[name, data, "own targets"].append(relative_errors(values, targets))
+            if episodes.have_returns:
+                errors[name, data, "true returns"].append(relative_errors(values, batch.returns))
+
+    return [
+        {"measure": "error", "critic": name, "data": data, "target": target}
+        | {"mean_relative_error": found.mean().item(), "median_relative_error": found.median().item()}
+        for (name, data, target), found in zip(errors, map(torch.cat, errors.values()), strict=True)
+    ]
 
 
 def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
     has_critic = estimator(trained.args) == "gae"
     args = trained.args if has_critic else replace(trained.args, estimator="gae")
-    if not has_critic:
-        print("This run has no critic, so its errors and its use as a baseline are left out.")
-    if horizon(args.gamma) == LONGEST:
-        print(f"With gamma = {args.gamma}, some returns are followed for only {LONGEST} steps.")
     size = args.num_envs * args.num_steps
     parts = doublings(options.samples / size)
-    bar = progress_bar(options.fit_samples + ESTIMATES * parts[-1] * size, f"step {trained.step:,}", "state")
+    bar = progress_bar(options.fit_samples + STREAMS * parts[-1] * size, f"step {trained.step:,}", "state")
+    episodes = Episodes(trained, options.workers)
 
-    with bar, trained.rollout(ENVS, options.workers, time_limit(trained) + horizon(args.gamma)) as rollout:
+    def stream() -> Iterator[Batch]:
+        """No two streams share an episode."""
+        while True:
+            for batch in episodes.batches():
+                bar.update(min(size, bar.total - bar.n))
+                yield batch
 
-        def stream() -> Iterator[Batch]:
-            """No two streams share an episode."""
-            while True:
-                for batch in training_batches(trained, rollout):
-                    bar.update(min(size, bar.total - bar.n))
-                    yield batch
-
-        # The stand-in for the true value function: a critic fitted to many true returns.
-        fitted = copy.deepcopy(trained.agent)
-        if not has_critic:
-            fitted = trained.script.Agent(rollout.obs_size, rollout.action_space, args)
-        thin = math.ceil(options.fit_samples * rollout.obs_size / MOST_FITTED)
-        sample = islice(stream(), math.ceil(options.fit_samples / size))
-        obs, returns = zip(*((b.obs[::thin].clone(), b.returns[::thin].clone()) for b in sample), strict=True)
-        baselines: dict[str, Value] = {"none": lambda obs: torch.zeros(len(obs))}
-        if has_critic:
-            baselines["agent's critic"] = trained.agent.value
-        checks = with_true_returns(trained, rollout)
-        baselines["fitted critic"] = fit_critic(fitted, torch.cat(obs), torch.cat(returns), checks)
-
-        # The critic's error just after its update on a batch: on that batch, and on other episodes.
-        errors: dict[tuple[str, str, str], list[Tensor]] = defaultdict(list)
-        pairs = zip(training_batches(trained, rollout), training_batches(trained, rollout), strict=False)
-        for train, held_out in islice(pairs, ESTIMATES):
-            with torch.no_grad():
-                found = relative_errors(baselines["fitted critic"](held_out.obs), held_out.returns)
-            errors["fitted critic", "held-out", "true returns"].append(found)
+    with bar, episodes.rollout:
+        held_out = episodes.collect()
+        baselines: dict[str, Value] = {}
+        if episodes.have_returns:
+            baselines["none"] = lambda obs: torch.zeros(len(obs))
             if has_critic:
-                value = updated(trained, train).value
-                for data, batch in ("training", train), ("held-out", held_out):
-                    for target, found in critic_errors(trained, value, batch).items():
-                        errors["agent's critic", data, target].append(found)
+                baselines["agent's critic"] = trained.agent.value
+            baselines["fitted critic"] = fit_baseline(trained, args, stream(), options.fit_samples, held_out)
+        elif has_critic:
+            print(f"The env truncates within {episodes.horizon} steps, so what needs true returns is left out.")
+        else:
+            raise RunError("there is nothing to measure: the run has no critic, and its env cuts true returns off")
+        if not has_critic:
+            print("This run has no critic, so its errors and its use as a baseline are left out.")
+        if episodes.horizon == LONGEST:
+            print(f"With gamma = {args.gamma}, some returns are followed for only {LONGEST} steps.")
+        rows = error_rows(trained, episodes, baselines.get("fitted critic"))
 
         # With true returns, a baseline changes only the variance. GAE, which training uses, also changes the mean.
         agreements: dict[str, list[Agreement]] = defaultdict(lambda: [Agreement(n) for n in parts])
-        for batch in islice(stream(), ESTIMATES * parts[-1]):
-            variants = {name: against_baseline(trained, batch, value, args) for name, value in baselines.items()}
-            if has_critic:
-                variants["agent's critic, with GAE"] = trained.script.estimate_advantages(trained.agent, batch, args)
-            for name, variant in variants.items():
-                gradient = policy_gradient(trained, variant, args)
-                for agreement in agreements[name]:
-                    agreement.add(gradient, size)
-
-    rows: list[dict] = [
-        {"measure": "error", "critic": critic, "data": data, "target": target}
-        | {
-            "mean_relative_error": torch.cat(found).mean().item(),
-            "median_relative_error": torch.cat(found).median().item(),
-        }
-        for (critic, data, target), found in errors.items()
-    ]
+        for number in range(STREAMS):
+            for batch in islice(stream(), parts[-1]):
+                variants = {name: against_baseline(trained, batch, value, args) for name, value in baselines.items()}
+                if has_critic:
+                    variants["agent's critic, with GAE"] = trained.script.estimate_advantages(
+                        trained.agent, batch, args
+                    )
+                for name, variant in variants.items():
+                    gradient = policy_gradient(trained, variant, args)
+                    for agreement in agreements[name]:
+                        agreement.add(number, gradient, size)
     return rows + [
-        {"measure": "agreement", "baseline": name} | a.row() for name in agreements for a in agreements[name]
+        {"measure": "agreement", "baseline": k} | a.row() for k, by_size in agreements.items() for a in by_size
     ]
 
 

@@ -22,7 +22,7 @@ def test_an_unusable_env(script, env, recwarn):
 def test_every_number_has_a_range(script):
     for f in fields(script.Args):
         if f.type in (int, float):
-            for bad in "nan", "inf", "-1000", "words":
+            for bad in "nan", "inf", "-1000", "1e39", "words":
                 assert dashed(f.name) in refusal(script.__name__, f"{dashed(f.name)}={bad}")
 
 

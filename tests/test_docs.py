@@ -39,7 +39,9 @@ def test_the_papers_settings(script):
     _, paper = re.findall(r"python .*", script.__doc__.replace("\\\n", ""))
     run(paper)
     (made,) = Path("runs").iterdir()
-    assert not any(value for name, value in saved(made)["args"].items() if re.match("norm_[ora]|recompute|init_log", name))
+    assert not any(
+        value for name, value in saved(made)["args"].items() if re.match("norm_[ora]|recompute|init_log", name)
+    )
     assert column(made, "losses/kl")[0] > 0
 
 
@@ -50,6 +52,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_map_names_real_flags_and_functions():
-    for name in re.findall(r"`([\w.-]+)[` ]", "\n".join(re.findall(r"^\|.*", (ROOT / "docs/algorithms.md").read_text(), re.M))):
+    for name in re.findall(
+        r"`([\w.-]+)[` ]", "\n".join(re.findall(r"^\|.*", (ROOT / "docs/algorithms.md").read_text(), re.M))
+    ):
         last = name.removeprefix("--").replace("-", "_").split(".")[-1]
         assert any(hasattr(x, last) for script in (ppo_clip, ppo_penalty, trpo) for x in (script, script.Args)), name

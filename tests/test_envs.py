@@ -65,6 +65,28 @@ def test_an_observation_changed_in_place(script):
     assert torch.equal(*(weights(train(script, env=env)) for env in twins))
 
 
+class SharedBuffer(toys.Drift):
+    buffer = np.zeros(1)
+
+    def step(self, action):
+        self.buffer[:], *rest = super().step(action)
+        return self.buffer, *rest
+
+
+def test_an_observation_array_shared_by_all_envs():
+    assert weights(train(ppo_clip, env=toys.register(SharedBuffer, limit=10))).equal(weights(train(ppo_clip)))
+
+
+class NoInfo(toys.Chain):
+    def reset(self, **options):
+        return super().reset(**options)[0]
+
+
+@pytest.mark.parametrize("env", [{"entry_point": NoInfo}, {"obs": lambda t: [0.0] * (t + 1)}], ids=["reset", "step"])
+def test_an_observation_of_the_wrong_size_is_named(env):
+    assert "returned an observation of" in refusal("ppo_clip", *flags(env=toys.register(**env)))
+
+
 def test_an_entry_point_that_wraps_another_env_and_gives_rewards_as_arrays(script):
     def make():
         return toys.gym.wrappers.TransformReward(toys.gym.make("Chain-v0"), lambda reward: np.array([7.0]))
@@ -160,9 +182,11 @@ def test_a_non_finite_env_is_blamed_and_the_last_good_iteration_is_kept(script, 
 
 
 @pytest.mark.parametrize("env", ["Drift-v0", "CartPole-v1"])
-def test_a_non_finite_update_is_blamed_and_not_saved(script, env):
+def test_a_non_finite_update_is_blamed_and_not_saved(script, env, monkeypatch):
+    if env == "CartPole-v1":  # no learning rate overflows its bounded networks
+        monkeypatch.setattr(script, "gae", lambda batch, values, *_: values * math.nan)
     with pytest.raises(RunError, match="the update at step 64"):
-        train(script, env=env, learning_rate=1e38, run_dir="run")
+        train(script, env=env, learning_rate=1e30, run_dir="run")
     assert saved("run")["global_step"] == 0 and weights("run").isfinite().all()
 
 

@@ -4,6 +4,7 @@ import math
 from argparse import Namespace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import toys
@@ -11,10 +12,10 @@ from helpers import RAW, command, contents, refusal, table, train
 
 import ppo_clip
 import trpo
-from closer_look import gradients, landscape, load, values
+from closer_look import gradients, landscape, load, study, true_returns, values
 from closer_look.agreement import Agreement
 from closer_look.study import policy_gradient
-from closer_look.true_returns import horizon, time_limit, training_batches, with_true_returns
+from closer_look.true_returns import Episodes
 
 
 def bandit(script, **settings):
@@ -25,13 +26,47 @@ def bandit(script, **settings):
     return trained
 
 
+@pytest.fixture(autouse=True)
+def few_envs(monkeypatch):
+    monkeypatch.setattr(true_returns, "ENVS", 4)
+    monkeypatch.setattr(study, "ENVS", 4)
+
+
 def test_agreement_of_known_vectors():
-    agreement = Agreement(2, reference=torch.tensor([1.0] + [0.0] * 10))
-    for n in range(30):  # the last 10 make no whole trial
-        agreement.add(torch.eye(11)[0] if n < 10 else 2 * torch.eye(11)[1 + n % 10], 7)
-    row = agreement.row()
-    assert (row["samples"], row["estimates"]) == (14, 10)
-    assert (row["pairwise_cosine"], row["reference_cosine"]) == pytest.approx((1 / 5, 1 / 5**0.5))
+    agreement, axes = Agreement(2), torch.eye(11)
+    for stream in range(10):
+        for gradient in axes[0], 2 * axes[1 + stream], axes[5]:  # the third makes no whole estimate
+            agreement.add(stream, gradient, 7)
+    row = agreement.row(reference=3 * axes[0])
+    assert (row["samples"], row["pairwise_cosine"], row["reference_cosine"]) == pytest.approx((14, 1 / 5, 1 / 5**0.5))
+
+
+def test_the_interval_is_the_jackknifes():
+    vectors, agreement = torch.nn.functional.normalize(1 + torch.randn(10, 5), dim=1), Agreement(1)
+    for stream, vector in enumerate(vectors):
+        agreement.add(stream, vector, 1)
+    left_out = torch.stack([((x @ x.T).sum() - 9) / 72 for x in (vectors[torch.arange(10) != i] for i in range(10))])
+    assert agreement.row()["pairwise_interval"] == pytest.approx(2.262 * 3 * left_out.numpy().std(), rel=1e-3)
+
+
+class HiddenSign(toys.Bandit):
+    """Each episode pays a or −a, by a hidden coin. The true gradient is 0, but no one episode's is."""
+
+    def reset(self, *, seed=None, options=None):
+        toys.gym.Env.reset(self, seed=seed)
+        self.sign = self.np_random.choice([-1, 1])
+        return super().reset()
+
+    def step(self, action):
+        return np.zeros(1), self.sign * action[0], False, False, {}
+
+
+def test_estimates_share_no_episode(monkeypatch):
+    monkeypatch.setattr(study, "ENVS", 1)
+    env = toys.register(HiddenSign, limit=5000)
+    trained = load(train(ppo_clip, env=env, gamma=0, num_envs=1, num_steps=64, init_log_std=0, **RAW))
+    rows = gradients.measure(trained, Namespace(samples=128, reference_samples=128, workers=1))
+    assert rows[-1]["pairwise_cosine"] < 0.4  # it would be near 1 if they did
 
 
 def test_every_scripts_surrogate_gives_the_policy_gradient(script):
@@ -68,11 +103,22 @@ def test_a_perfect_critic_scores_the_returns_own_noise_and_beats_no_baseline():
 
 def test_true_returns_roll_on_past_the_time_limit():
     trained = load(train(ppo_clip, env=toys.register(limit=7, ends=lambda t: (False, False)), gamma=0.9, **RAW))
-    with trained.rollout(2, 1, time_limit(trained) + horizon(0.9)) as rollout:
-        batch = with_true_returns(trained, rollout)
-        assert all(len(b.obs) == 64 and b.last[15::16].all() for b in training_batches(trained, rollout))
+    with (episodes := Episodes(trained, 1)).rollout:
+        batch = episodes.collect()
+        assert all(len(b.obs) == 64 and b.last[15::16].all() for b in episodes.batches())
     assert batch.obs.unique().tolist() == list(range(7)) and batch.last.equal(batch.obs[:, 0] == 6)
     assert batch.returns.min() > 9.9 and batch.returns.max() < 10
+
+
+def test_an_env_that_truncates_itself_gives_unbiased_returns_or_none(capsys):
+    env = toys.register(ends=lambda t: (np.random.random() < 0.02, t >= 50))
+    with (episodes := Episodes(load(train(ppo_clip, env=env, gamma=0.9, **RAW)), 1)).rollout:
+        assert torch.cat([episodes.collect().returns for _ in range(8)]).mean().item() == pytest.approx(
+            1 / (1 - 0.9 * 0.98), abs=0.4
+        )
+    rows = values.measure(load(train(ppo_clip, env=env)), Namespace(samples=64, fit_samples=64, workers=1))
+    assert [row.get("target") for row in rows] == ["own targets", "own targets", None]
+    assert "true returns is left out" in capsys.readouterr().out
 
 
 def test_the_landscape_starts_at_the_agent_and_follows_its_update(script):
@@ -112,5 +158,5 @@ def test_each_command_writes_its_files_and_changes_no_others(name, settings, cap
     if "estimator" in settings:
         assert len(steps) == 1 and "kept no earlier checkpoints" in said and ("no critic" in said) == (name == "values")
     else:
-        assert steps == {"0", "128"}
+        assert steps == {"0", "192"}
     assert "no such file" in refusal(f"closer_look.{name}", "nowhere")

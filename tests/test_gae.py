@@ -48,3 +48,9 @@ def test_normalizer_matches_numpy_on_all_rows():
         normalize.update(part)
     np.testing.assert_allclose(normalize(x), (x - x.mean(0)) / x.std(0), atol=1e-5)
     assert normalize(np.zeros((1, 2))).tolist() == [[-10, -10]]
+
+
+def test_many_inputs_are_shrunk_to_the_norm_of_32():
+    x, normalize = np.random.default_rng(0).normal(size=(100, 200)), Normalizer()
+    normalize.update(x)
+    assert normalize(x).square().sum(1).mean().item() == pytest.approx(32)

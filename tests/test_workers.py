@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import shutil
 import signal
@@ -67,6 +68,16 @@ def test_a_workers_exception_arrives_with_its_traceback(monkeypatch):
     monkeypatch.setenv("LEARNER_PID", str(os.getpid()))
     with pytest.raises(RuntimeError, match=r"(?s)in fails_in_workers.*ValueError: the toy broke"):
         train(ppo_clip, env=toys.register(reward=toys.fails_in_workers), workers=2)
+
+
+def test_an_env_may_start_processes_of_its_own():
+    def make():
+        child = multiprocessing.Process(target=int)
+        child.start()
+        child.join()
+        return toys.Drift()
+
+    assert weights(train(ppo_clip, env=toys.register(make, limit=10), workers=2)).equal(weights(train(ppo_clip)))
 
 
 def test_a_killed_worker_is_an_error_and_not_a_hang():
