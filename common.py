@@ -81,6 +81,11 @@ class Batch:
     def __getitem__(self, rows: Tensor) -> "Batch":
         return Batch(*(x.index_select(0, rows) if isinstance(x, Tensor) else x for x in vars(self).values()))
 
+    def values(self, critic: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """V(s_t) and V(s_{t+1}). The second is mostly the first, moved up a row."""
+        values = critic(self.obs)
+        return values, values.roll(-1).masked_scatter(self.last, critic(self.next_obs[self.last]))
+
     def minibatches(self, count: int) -> Iterator["Batch"]:
         """One epoch: every row once, in random order, in `count` parts of nearly equal size."""
         return (self[rows] for rows in torch.randperm(len(self.obs)).to(self.obs.device).tensor_split(count))

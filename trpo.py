@@ -72,7 +72,7 @@ class Args:
     num_envs: int = flag(32, "N: envs that run side by side", "[1, 4096]")
     num_steps: int = flag(64, "T: steps in each env per iteration", "[1, inf)")
     gamma: float = flag(0.99, "gamma: the discount", "[0, 1]")
-    gae_lambda: float = flag(0.9, "lambda: 0 trusts the critic, 1 trusts the rewards", "[0, 1]")
+    gae_lambda: float = flag(0.95, "lambda: 0 trusts the critic, 1 trusts the rewards", "[0, 1]")
     norm_obs: bool = flag(True, "standardise observations by their running statistics")
     norm_reward: bool = flag(True, "divide rewards by the running size of the return")
     norm_adv: bool = flag(True, "standardise each batch's advantages")
@@ -82,7 +82,7 @@ class Args:
 
     # The policy's step
     step: Literal["trpo", "natural", "vanilla"] = flag("trpo", "natural skips the line search, vanilla also skips F")
-    max_kl: float = flag(0.04, "delta: the trust region, a bound on the mean KL", "(0, 1e30]")
+    max_kl: float = flag(0.05, "delta: the trust region, a bound on the mean KL", "(0, 1e30]")
     max_norm: float = flag(0.1, "epsilon: the Euclidean length of a vanilla step", "(0, 1e30]")
     anneal_kl: bool = flag(True, "lower delta, or a vanilla step's epsilon squared, linearly to 0 over the run")
     fisher: Literal["hessian", "empirical"] = flag("hessian", "F as the KL's Hessian, or the scores' covariance")
@@ -93,8 +93,8 @@ class Args:
 
     # The critic's optimiser
     update_epochs: int = flag(5, "the critic's passes over each batch", "[1, inf)")
-    num_minibatches: int = flag(8, "minibatches in each pass", "[1, inf)")
-    learning_rate: float = flag(1e-3, "Adam's step size for the critic")
+    num_minibatches: int = flag(4, "minibatches in each pass", "[1, inf)")
+    learning_rate: float = flag(2e-3, "Adam's step size for the critic")
     anneal_lr: bool = flag(True, "lower that step size linearly to 0 over the run")
 
     # The networks
@@ -172,8 +172,8 @@ def estimate_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
     """The end of step 2.1: the batch, with Â_t filled in. Q̂ can serve as Â: on average, no baseline matters."""
     if args.estimator == "gae":
         # Not in the paper: GAE eq. 16, Â_t = Σ_l (γλ)^l δ_{t+l}. The critic's target is V + Â.
-        values = agent.value(batch.obs)
-        advantages = gae(batch, values, agent.value(batch.next_obs), args.gamma, args.gae_lambda)
+        values, next_values = batch.values(agent.value)
+        advantages = gae(batch, values, next_values, args.gamma, args.gae_lambda)
         returns = values + advantages
     elif args.estimator == "single-path":
         # Section 5.1: Q̂_t = Σ_l γ^l r_{t+l}, to the episode's end. That is GAE with V = 0 and λ = 1.

@@ -1,4 +1,5 @@
 import copy
+import math
 from dataclasses import replace
 
 import pytest
@@ -72,6 +73,13 @@ def test_kl_has_no_value_or_slope_at_the_old_policy_but_has_curvature():
     divergence = trpo.mean_kl(agent(batch.obs), batch)
     assert divergence == 0 and not trpo.gradient(divergence, theta(agent)).any()
     assert dense_fisher(agent, batch)[0, 0].item() == pytest.approx(2)  # for log σ
+
+
+def test_the_constraint_is_the_kl_from_old_to_new():
+    agent, batch, _ = in_float64("Drift-v0")
+    with torch.no_grad():
+        agent.log_std += 1
+    assert trpo.mean_kl(agent(batch.obs), batch).item() == pytest.approx(1 + math.exp(-2) / 2 - 1 / 2)
 
 
 @both_spaces
