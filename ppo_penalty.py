@@ -25,6 +25,7 @@ Not in the paper, each with the flag that undoes it:
     advantages are standardised                           --no-norm-adv
     advantages are recomputed in each epoch               --no-recompute-adv
     the learning rates fall to 0                          --no-anneal-lr
+    so does d_targ                                        --no-anneal-kl
     the gradient's norm is clipped                        --max-grad-norm 0
     the critic has layer norm and ReLU                    --no-norm-critic
     the critic has its own learning rate                  --critic-learning-rate
@@ -39,7 +40,7 @@ Train with our defaults, or with the paper's MuJoCo settings (its table 3):
 
     python ppo_penalty.py --env Walker2d-v4 --num-envs 1 --num-steps 2048 --num-minibatches 32 \\
         --update-epochs 10 --learning-rate 3e-4 --critic-learning-rate 3e-4 --no-norm-critic \\
-        --kl-target 0.01 --init-log-std 0 --max-grad-norm 0 \\
+        --kl-target 0.01 --no-anneal-kl --init-log-std 0 --max-grad-norm 0 \\
         --no-norm-obs --no-norm-reward --no-norm-adv --no-recompute-adv --no-anneal-lr
 """
 
@@ -77,6 +78,7 @@ class Args:
     beta: float = flag(1.0, "beta: the first weight of the KL penalty")
     adapt_beta: bool = flag(True, "double or halve beta to hold the KL near its target")
     kl_target: float = flag(0.02, "d_targ: the KL that each update should cause", "(0, 1e30]")
+    anneal_kl: bool = flag(True, "lower d_targ linearly to 0 over the run")
     hinge_coef: float = flag(0.0, "xi: the weight of the squared excess of the KL over 2 d_targ")
     early_stop: bool = flag(False, "skip the remaining epochs once the KL is over 4 d_targ")
     vf_coef: float = flag(0.5, "c1: the weight of the critic's error")
@@ -209,6 +211,9 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
     decay = 1 - progress if args.anneal_lr else 1
     optimizer.param_groups[0]["lr"] = decay * args.learning_rate
     optimizer.param_groups[1]["lr"] = decay * args.critic_learning_rate
+    # Not in the paper: d_targ falls too. Otherwise β would make up for the smaller steps by shrinking to nothing.
+    if args.anneal_kl:
+        args = replace(args, kl_target=(1 - progress) * args.kl_target)
 
     # The post takes one step on each batch. But at θ_i the KL is at its minimum and the penalty does nothing:
     # it exists so that the batch can be used for K epochs (the paper's algorithm 1).
