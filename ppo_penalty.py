@@ -77,7 +77,7 @@ class Args:
     # The objective
     beta: float = flag(1.0, "beta: the first weight of the KL penalty")
     adapt_beta: bool = flag(True, "double or halve beta to hold the KL near its target")
-    kl_target: float = flag(0.02, "d_targ: the KL that each update should cause", "(0, 1e30]")
+    kl_target: float = flag(0.012, "d_targ: the KL that each update should cause", "(0, 1e30]")
     anneal_kl: bool = flag(True, "lower d_targ linearly to 0 over the run")
     hinge_coef: float = flag(0.0, "xi: the weight of the squared excess of the KL over 2 d_targ")
     early_stop: bool = flag(False, "skip the remaining epochs once the KL is over 4 d_targ")
@@ -85,10 +85,10 @@ class Args:
     ent_coef: float = flag(0.0, "c2: the weight of the entropy bonus")
 
     # The optimiser
-    update_epochs: int = flag(6, "K: passes over each batch", "[1, inf)")
+    update_epochs: int = flag(8, "K: passes over each batch", "[1, inf)")
     num_minibatches: int = flag(4, "NT / M: minibatches in each pass", "[1, inf)")
-    learning_rate: float = flag(8e-4, "Adam's step size for the policy")
-    critic_learning_rate: float = flag(1.5e-3, "Adam's step size for the critic")
+    learning_rate: float = flag(6e-4, "Adam's step size for the policy")
+    critic_learning_rate: float = flag(1e-3, "Adam's step size for the critic")
     anneal_lr: bool = flag(True, "lower both step sizes linearly to 0 over the run")
     max_grad_norm: float = flag(0.5, "scale longer gradients down to this norm; 0 never does")
 
