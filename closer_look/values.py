@@ -159,7 +159,7 @@ def draw(rows: list[dict], name: str) -> Figure:
         median, mean = 100 * np.array([[r["median_relative_error"], r["mean_relative_error"]] for r in errors]).T
         top.scatter(mean, names, label="mean")
         top.scatter(median, names, marker="x", label="median")
-        top.set(title=f"After {step:,} steps", xlabel="|V - R| / |R|, in %", xscale="symlog", xlim=(0, None))
+        top.set(title=f"After {step:,} steps", xlabel="|V - R| / |R|, in %", xlim=(0, None))
         top.tick_params(axis="y", labelsize="small")
         top.legend(fontsize="small")
         agreements = [row for row in at_step if row["measure"] == "agreement"]
