@@ -1,6 +1,7 @@
 import csv
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import time
@@ -122,8 +123,12 @@ def python(*words, **options):
 
 @contextmanager
 def background(*words):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, *map(str, words)], env=ENVIRON, start_new_session=True, **pipes) as process:
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell that starts the tests in the background has them, and their children, ignore Ctrl-C.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        [sys.executable, *map(str, words)], env=ENVIRON, start_new_session=True, **options
+    ) as process:
         try:
             yield process
         finally:

@@ -64,6 +64,14 @@ def test_beta_follows_the_measured_kl_unless_fixed():
     assert column(train(ppo_penalty, kl_target=1e6, beta=3, adapt_beta=False), "charts/beta") == [3, 3, 3]
 
 
+def test_the_kl_target_is_annealed_unless_switched_off():
+    def halfway(**settings):
+        return update(ppo_penalty, *first_batch(ppo_penalty, beta=1, **settings), progress=0.5)
+
+    d = halfway()["losses/kl"]
+    assert [halfway(kl_target=d, anneal_kl=x)["charts/beta"] for x in (False, True)] == [1, 2]
+
+
 def test_a_large_beta_holds_the_policy_near_a_frozen_old_one():
     def moved(beta):
         agent, batch, args = first_batch(ppo_penalty, beta=beta, update_epochs=30, learning_rate=3e-3)
@@ -149,7 +157,7 @@ def test_policy_and_critic_have_their_own_rates(ppo):
 
 def test_each_trick_has_a_switch_that_acts(script):
     default = weights(train(script))
-    for switch in "norm_obs", "norm_reward", "norm_adv", "norm_critic", "anneal_lr", "recompute_adv", "anneal_kl":
+    for switch in "norm_obs", "norm_reward", "norm_adv", "norm_critic", "anneal_lr", "recompute_adv":
         if hasattr(script.Args, switch):
             assert not weights(train(script, **{switch: not getattr(script.Args, switch)})).equal(default), switch
 

@@ -127,6 +127,11 @@ def test_a_small_natural_step_has_a_kl_of_delta(progress):
     assert update(trpo, agent, batch, args, progress)["losses/kl"] == pytest.approx((1 - progress) * 1e-6, rel=0.05)
 
 
+def test_delta_stays_whole_without_annealing():
+    agent, batch, args = in_float64("Drift-v0", step="natural", max_kl=1e-6, cg_damping=1e-4, anneal_kl=False)
+    assert update(trpo, agent, batch, args, 0.75)["losses/kl"] == pytest.approx(1e-6, rel=0.05)
+
+
 def test_vanilla_step_is_reinforce_scaled_to_the_ball():
     agent, batch, args = in_float64("Chain-v0", step="vanilla", estimator="single-path", max_norm=0.3, **RAW)
     g, before = scores(agent, batch).T @ batch.returns.double(), flat(theta(agent))
