@@ -1,5 +1,8 @@
 import json
+from contextlib import ExitStack
+from io import StringIO
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
@@ -7,6 +10,7 @@ from helpers import column, command, refusal, table
 from torch import nn
 
 from closer_look.benchmark import processes, returns, speed, timed
+from common import RunError
 
 
 @pytest.fixture
@@ -50,36 +54,42 @@ def test_an_entry_that_would_mislabel_its_runs_is_refused_before_any_training(en
     assert cause in refusal("closer_look.benchmark", "returns", "--scripts", "ppo_clip", entry) and not calls
 
 
-def test_speed_ratios_compare_each_script_with_its_peer(monkeypatch):
-    rates, timings = {"bare": 100, "ppo_clip": 50, "ppo_penalty": 40, "trpo": 60, "sb3_ppo": 20, "sb3_trpo": 10}, []
+def test_programs_take_turns_and_each_script_is_compared_with_its_peer(monkeypatch):
+    rates, turns = {"bare": 50, "ppo_clip": 50, "ppo_penalty": 40, "trpo": 60, "sb3_ppo": 20, "sb3_trpo": 10}, []
 
-    def python(module, program, *words):
-        timings.append(program)
-        return json.dumps({"steps_per_second": rates[program], "peak_mb": 1})
+    class Process(ExitStack):
+        def __init__(self, module, program, *words):
+            super().__init__()
+            self.tell = lambda: turns.append(program)
+            # The 0 of start-up, then three turns. In one of them, the machine stalls ppo_clip.
+            self.listen = iter([0, 1 if program == "ppo_clip" else rates[program], *[rates[program]] * 2]).__next__
+            self.finish = lambda: "300"
 
-    monkeypatch.setattr(speed, "python", python)
+    monkeypatch.setattr(speed, "Process", Process)
     monkeypatch.setattr(speed, "find_spec", bool)
+    monkeypatch.setattr(speed, "CORES", 2)
     for _ in range(2):
-        command("closer_look.benchmark", "speed", "--cases", "paper", "--out", "out")
+        command("closer_look.benchmark", "speed", "--cases", "paper", "--turns", 3, "--out", "out")
     text = Path("out/speed.md").read_text()
-    assert "| ppo_clip | 50 | 20 | 2.50x | 50% |" in text and "| trpo | 60 | 10 | 6.00x | 60% |" in text
-    assert timings == list(rates)
+    assert "| ppo_clip | 50 | 20 | 2.50x | 50% | 300 |" in text and "| trpo | 60 | 10 | 6.00x | 60% |" in text
+    assert turns == ["bare", *rates] * 3
 
 
-def test_the_stopwatch_leaves_out_start_up(monkeypatch):
-    monkeypatch.setattr(timed.time, "perf_counter", iter([100, 101, 104]).__next__)
-    watch = timed.Stopwatch(3)
-    watch.lap(10)
-    watch.lap(20)
+def test_the_stopwatch_leaves_out_start_up_and_the_wait_for_a_turn(monkeypatch, capsys):
+    monkeypatch.setattr(timed, "time", SimpleNamespace(perf_counter=iter([100, 100.5, 104, 200, 202]).__next__))
+    monkeypatch.setattr("sys.stdin", StringIO("\n\n"))
+    watch = timed.Stopwatch()
+    for steps in 10, 20, 30:
+        watch.lap(steps)
     with pytest.raises(timed.TimeIsUp):
-        watch.lap(30)
-    assert watch.rate == 5
+        watch.lap(50)
+    assert capsys.readouterr().out.split() == ["0.0", "5.0", "10.0"]
 
 
 def test_on_the_same_work_a_script_has_the_peers_networks_and_batch(script, monkeypatch):
     given = []
     monkeypatch.setattr(script, "train", given.append)
-    timed.ours(script.__name__, "CartPole-v1", timed.Stopwatch(1), speed.SAME)
+    timed.ours(script.__name__, "CartPole-v1", timed.Stopwatch(), speed.SAME)
     (args,) = given
     agent = script.Agent(4, gym.spaces.Discrete(2), args)
     for network, outputs in (agent.actor, 2), (agent.critic, 1):
@@ -87,6 +97,17 @@ def test_on_the_same_work_a_script_has_the_peers_networks_and_batch(script, monk
     assert speed.SAME.items() <= vars(args).items()
 
 
-def test_a_script_can_be_timed_in_its_own_process():
-    printed = processes.python("closer_look.benchmark.timed", "trpo", "CartPole-v1", 0.01, json.dumps(speed.SAME))
-    assert min(json.loads(printed.splitlines()[-1]).values()) > 0
+@pytest.mark.parametrize("program", ["trpo", "bare"])
+def test_a_program_can_be_timed_in_its_own_process(program):
+    with processes.Process("closer_look.benchmark.timed", program, "CartPole-v1", json.dumps(speed.SAME)) as process:
+        assert float(process.listen()) == 0
+        process.tell()
+        assert float(process.listen()) > 0 and float(process.finish()) > 0
+
+
+def test_a_program_that_cannot_be_timed_says_why():
+    with (
+        processes.Process("closer_look.benchmark.timed", "bare", "Nope-v0", "{}") as process,
+        pytest.raises(RunError, match="cannot make env 'Nope-v0'"),
+    ):
+        process.listen()

@@ -23,7 +23,7 @@ job.set_defaults(job=returns.main)
 
 job = jobs.add_parser("speed", help="time the scripts, Stable-Baselines3 and the bare simulator")
 job.add_argument("--cases", nargs="+", choices=list(speed.CASES), default=list(speed.CASES), help="what to time")
-job.add_argument("--seconds", type=integer(1), default=10, help="how long to time each program for")
+job.add_argument("--turns", type=integer(1), default=9, help="timings of each program, of a second or more each")
 job.add_argument("--out", type=Path, default=Path("runs/speed"), help="the folder to write to")
 job.set_defaults(job=speed.main)
 

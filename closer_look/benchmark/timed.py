@@ -1,29 +1,29 @@
-"""Time one program for a few seconds, and print its rate and peak memory as JSON.
+"""Run one program in timed turns, pausing between them so that other programs can have theirs.
 
-    python -m closer_look.benchmark.timed PROGRAM ENV SECONDS WORK
+    python -m closer_look.benchmark.timed PROGRAM ENV WORK
 
 WORK is JSON with num_envs, num_steps, num_minibatches and update_epochs, or {} for the program's defaults.
-The clock runs from the end of the first iteration to the end of a later one, so start-up is left out.
+After its first iteration, the program prints 0 and waits. For each line of its input, it then runs whole
+iterations for a second or more, and prints their steps a second. When the input ends, it prints its peak memory in MB.
 """
 
 import importlib
 import json
-import multiprocessing
 import resource
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
+from io import StringIO
 from typing import Any
 from unittest import mock
-
-import numpy as np
 
 import common
 
 # On the same work, the scripts take the peers' values of every other setting that changes what a step costs.
 LIKE_PEERS: dict[str, Any] = {"actor_size": 64, "critic_size": 64, "norm_critic": False, "init_log_std": 0}
 LIKE_PEERS |= {"recompute_adv": False, "max_kl": 0.01, "cg_damping": 0.1}
+TURN_SECONDS = 1
 
 
 class TimeIsUp(Exception):
@@ -31,32 +31,33 @@ class TimeIsUp(Exception):
 
 
 class Stopwatch:
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self.first: tuple[int, float] | None = None
-        self.rate = 0.0
+    def __init__(self) -> None:
+        self.output = sys.stdout
+        self.start: tuple[int, float] | None = None  # the steps and the time at the start of this turn
 
     def lap(self, steps: int) -> None:
         """Call this between iterations."""
-        now = time.perf_counter()
-        self.first = self.first or (steps, now)
-        if now - self.first[1] > self.seconds:
-            self.rate = (steps - self.first[0]) / (now - self.first[1])
+        rate = 0.0
+        if self.start:
+            if (seconds := time.perf_counter() - self.start[1]) < TURN_SECONDS:
+                return
+            rate = (steps - self.start[0]) / seconds
+        print(rate, file=self.output, flush=True)
+        if not sys.stdin.readline():
             raise TimeIsUp
+        self.start = steps, time.perf_counter()
 
 
-def bare(env_id: str, seconds: float) -> float:
+def bare(_: str, env_id: str, watch: Stopwatch, work: dict[str, Any]) -> None:
     """One env with random actions, and nothing else."""
-    env, watch = common.make_env(env_id), Stopwatch(seconds)
-    actions = [env.action_space.sample() for _ in range(1000)]
+    env = common.make_env(env_id)
+    actions = [env.action_space.sample() for _ in range(200)]
     env.reset(seed=0)
-    with suppress(TimeIsUp):
-        for steps in range(0, sys.maxsize, len(actions)):
-            watch.lap(steps)
-            for action in actions:
-                if any(env.step(action)[2:4]):
-                    env.reset()
-    return watch.rate
+    for steps in range(0, sys.maxsize, len(actions)):
+        watch.lap(steps)
+        for action in actions:
+            if any(env.step(action)[2:4]):
+                env.reset()
 
 
 def ours(script: str, env: str, watch: Stopwatch, work: dict[str, Any]) -> None:
@@ -98,19 +99,14 @@ def peer(name: str, env: str, watch: Stopwatch, work: dict[str, Any]) -> None:
     algorithm("MlpPolicy", envs, device="cpu", seed=1, **settings).learn(10**9, callback=Lap())
 
 
-def main(program: str, env: str, seconds: float, work: dict[str, Any]) -> None:
-    watch = Stopwatch(seconds)
-    if program == "bare":
-        with multiprocessing.Pool(common.CORES) as pool:
-            watch.rate = float(np.sum(pool.starmap(bare, [(env, seconds)] * common.CORES, chunksize=1)))
-    else:
-        with suppress(TimeIsUp):
-            (peer if program.startswith("sb3") else ours)(program, env, watch, work)
+def main(program: str, env: str, work: dict[str, Any]) -> None:
+    run = {"bare": bare, "sb3_ppo": peer, "sb3_trpo": peer}.get(program, ours)
+    watch = Stopwatch()
+    with suppress(TimeIsUp), redirect_stdout(StringIO()):
+        run(program, env, watch, work)
     peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    print(
-        json.dumps({"steps_per_second": watch.rate, "peak_mb": peak / (2**20 if sys.platform == "darwin" else 2**10)})
-    )
+    print(peak / (2**20 if sys.platform == "darwin" else 2**10))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], float(sys.argv[3]), json.loads(sys.argv[4]))
+    main(sys.argv[1], sys.argv[2], json.loads(sys.argv[3]))
