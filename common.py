@@ -56,6 +56,11 @@ def gae(batch: "Batch", values: Tensor, next_values: Tensor, gamma: float, gae_l
     return torch.from_numpy(np.array(advantages)).to(deltas)
 
 
+def annealed(gamma: float, progress: float) -> float:
+    """The discount once `progress` of the run is done. The horizon 1 / (1 − γ) grows fourfold: 0.99 → 0.9975."""
+    return gamma + 0.75 * progress * (1 - gamma)
+
+
 class Gaussian(Distribution):
     """N(μ, diag σ²), for μ [B, A] and log σ [A] or [B, A]. What we need of Independent(Normal), at half the cost."""
 

@@ -24,6 +24,7 @@ Not in the paper, each with the flag that undoes it:
     advantages are standardised                           --no-norm-adv
     advantages are recomputed in each epoch               --no-recompute-adv
     the learning rates fall to 0                          --no-anneal-lr
+    γ rises                                               --no-anneal-gamma
     the gradient's norm is clipped                        --max-grad-norm 0
     the critic has layer norm and ReLU                    --no-norm-critic
     the critic has its own learning rate                  --critic-learning-rate
@@ -36,7 +37,7 @@ Train with our defaults, or with the paper's MuJoCo settings (its table 3):
     python ppo_clip.py --env Walker2d-v4 --num-envs 1 --num-steps 2048 --num-minibatches 32 \\
         --update-epochs 10 --learning-rate 3e-4 --critic-learning-rate 3e-4 --no-norm-critic \\
         --clip-coef 0.2 --gae-lambda 0.95 --init-log-std 0 --max-grad-norm 0 \\
-        --no-norm-obs --no-norm-reward --no-norm-adv --no-recompute-adv --no-anneal-lr
+        --no-norm-obs --no-norm-reward --no-norm-adv --no-recompute-adv --no-anneal-lr --no-anneal-gamma
 """
 
 from dataclasses import dataclass, replace
@@ -48,7 +49,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution
 
-from common import WORKERS, Batch, Gaussian, Rollout, Run, command_line, flag, gae, kl, measure, prepare
+from common import WORKERS, Batch, Gaussian, Rollout, Run, annealed, command_line, flag, gae, kl, measure, prepare
 
 
 @dataclass
@@ -62,7 +63,8 @@ class Args:
     # The data
     num_envs: int = flag(32, "N: envs that run side by side", "[1, 4096]")
     num_steps: int = flag(64, "T: steps in each env per iteration", "[1, inf)")
-    gamma: float = flag(0.99, "gamma: the discount", "[0, 1]")
+    gamma: float = flag(0.99, "gamma: the discount, at the start", "[0, 1]")
+    anneal_gamma: bool = flag(True, "raise gamma over the run, until 1 - gamma is a quarter of what it was")
     gae_lambda: float = flag(0.92, "lambda: 0 trusts the critic, 1 trusts the rewards", "[0, 1]")
     norm_obs: bool = flag(True, "standardise observations by their running statistics")
     norm_reward: bool = flag(True, "divide rewards by the running size of the return")
@@ -76,9 +78,9 @@ class Args:
     ent_coef: float = flag(0.0, "c2: the weight of the entropy bonus")
 
     # The optimiser
-    update_epochs: int = flag(5, "K: passes over each batch", "[1, inf)")
+    update_epochs: int = flag(8, "K: passes over each batch", "[1, inf)")
     num_minibatches: int = flag(4, "NT / M: minibatches in each pass", "[1, inf)")
-    learning_rate: float = flag(8e-4, "Adam's step size for the policy")
+    learning_rate: float = flag(6e-4, "Adam's step size for the policy")
     critic_learning_rate: float = flag(2e-3, "Adam's step size for the critic")
     anneal_lr: bool = flag(True, "lower both step sizes linearly to 0 over the run")
     max_grad_norm: float = flag(0.5, "scale longer gradients down to this norm; 0 never does")
@@ -183,6 +185,9 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
     decay = 1 - progress if args.anneal_lr else 1
     optimizer.param_groups[0]["lr"] = decay * args.learning_rate
     optimizer.param_groups[1]["lr"] = decay * args.critic_learning_rate
+    # Not in the paper: γ rises. A short horizon gets a robot moving, and a long one makes it mind a fall.
+    if args.anneal_gamma:
+        args = replace(args, gamma=annealed(args.gamma, progress))
 
     # The post takes one step on each batch. But at θ_i every ratio is 1 and the clip does nothing:
     # it exists so that the batch can be used for K epochs (the paper's algorithm 1).

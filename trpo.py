@@ -28,7 +28,9 @@ Not in the paper, each with the flag that undoes it:
     rewards are rescaled (in common.py)                   --no-norm-reward
     advantages are standardised                           --no-norm-adv
     δ falls to 0, and so does the critic's rate           --no-anneal-kl, --no-anneal-lr
-    F is damped, and δ is larger to make up for it        --cg-damping 0 --max-kl 0.01
+    γ rises                                               --no-anneal-gamma
+    F is damped                                           --cg-damping 0
+    δ and the damping are per action dimension            --no-scale-kl --max-kl 0.01
     σ starts below 1                                      --init-log-std 0
     σ has a floor                                         --min-log-std -20
 
@@ -39,7 +41,7 @@ Train with our defaults, or with the paper's single path on our network. Its tab
 
     python trpo.py --env Walker2d-v4 --estimator single-path --num-envs 10 --num-steps 5000 \\
         --total-timesteps 10000000 --max-kl 0.01 --cg-damping 0 --init-log-std 0 --min-log-std -20 \\
-        --no-norm-obs --no-norm-reward --no-norm-adv --no-anneal-kl
+        --no-norm-obs --no-norm-reward --no-norm-adv --no-anneal-kl --no-anneal-gamma --no-scale-kl
 """
 
 import copy
@@ -73,23 +75,25 @@ class Args:
     estimator: Literal["gae", "single-path", "vine"] = flag("gae", "how to estimate the worth of an action")
     num_envs: int = flag(32, "N: envs that run side by side", "[1, 4096]")
     num_steps: int = flag(64, "T: steps in each env per iteration", "[1, inf)")
-    gamma: float = flag(0.99, "gamma: the discount", "[0, 1]")
+    gamma: float = flag(0.99, "gamma: the discount, at the start", "[0, 1]")
+    anneal_gamma: bool = flag(True, "raise gamma over the run, until 1 - gamma is a quarter; not with vine")
     gae_lambda: float = flag(0.9, "lambda: 0 trusts the critic, 1 trusts the rewards", "[0, 1]")
     norm_obs: bool = flag(True, "standardise observations by their running statistics")
     norm_reward: bool = flag(True, "divide rewards by the running size of the return")
     norm_adv: bool = flag(True, "standardise each batch's advantages")
-    vine_states: int = flag(4, "states of each env's trunk that vine branches from per iteration", "[1, inf)")
+    vine_states: int = flag(2, "states of each env's trunk that vine branches from per iteration", "[1, inf)")
     vine_actions: int = flag(4, "K: actions that vine tries in each of those states", "[2, inf)")
     vine_steps: int = flag(50, "steps in each of vine's branches, at most", "[1, inf)")
 
     # The policy's step
     step: Literal["trpo", "natural", "vanilla"] = flag("trpo", "natural skips the line search, vanilla also skips F")
-    max_kl: float = flag(0.1, "delta: the trust region, a bound on the mean KL", "(0, 1e30]")
+    max_kl: float = flag(0.006, "delta: the trust region, a bound on the mean KL", "(0, 1e30]")
+    scale_kl: bool = flag(True, "multiply delta and the damping by the number of action dimensions")
     max_norm: float = flag(0.1, "epsilon: the Euclidean length of a vanilla step", "(0, 1e30]")
     anneal_kl: bool = flag(True, "lower delta, or a vanilla step's epsilon squared, linearly to 0 over the run")
     fisher: Literal["hessian", "empirical"] = flag("hessian", "F as the KL's Hessian, or the scores' covariance")
     cg_steps: int = flag(10, "conjugate gradient steps towards F^-1 g", "[1, inf)")
-    cg_damping: float = flag(1.0, "added to the diagonal of F")
+    cg_damping: float = flag(0.06, "added to the diagonal of F")
     backtrack_coef: float = flag(0.8, "beta: each try of the line search is this much of the last", "(0, 1)")
     backtrack_steps: int = flag(15, "tries before the line search gives up", "[1, inf)")
 
@@ -103,7 +107,7 @@ class Args:
     actor_size: int = flag(64, "units in each of the policy's two hidden layers", "[1, 8192]")
     critic_size: int = flag(64, "units in each of the critic's two hidden layers", "[1, 8192]")
     norm_critic: bool = flag(True, "the critic has layer norm and ReLU, and not tanh")
-    init_log_std: float = flag(-0.9, "log sigma at the start, for actions in [-1, 1]", "[-10, 10]")
+    init_log_std: float = flag(-0.8, "log sigma at the start, for actions in [-1, 1]", "[-10, 10]")
     min_log_std: float = flag(-1.6, "log sigma stops learning if it falls to this floor", "[-20, 10]")
 
     # The run
@@ -235,7 +239,7 @@ def fisher_product(pi: Distribution, batch: Batch, theta: list[nn.Parameter], ar
     # Appendix C.1: for a Hessian, F·v = ∇(∇curved · v), which costs one more backward pass.
     slope = gradient(curved, theta, create_graph=True)
     # Not in the paper: damping. The batch says nothing of some directions, where F⁻¹ would blow up noise.
-    # A small batch needs a lot. From here on "F" is F + damping·I, so the real KL tends to come out under δ.
+    # From here on "F" is F + damping·I, so the real KL tends to come out under δ.
     return lambda v: gradient(slope @ v, theta) + args.cg_damping * v
 
 
@@ -306,6 +310,13 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
     # Not in the paper: a trust region that shrinks, so that the policy settles. δ is a squared length, as is ε².
     if args.anneal_kl:
         args = replace(args, max_kl=(1 - progress) * args.max_kl, max_norm=(1 - progress) ** 0.5 * args.max_norm)
+    # Not in the paper: the KL, and so F, is a sum over action dimensions. Hopper has 3 and Humanoid 17.
+    if args.scale_kl:
+        dimensions = batch.actions[0].numel()
+        args = replace(args, max_kl=dimensions * args.max_kl, cg_damping=dimensions * args.cg_damping)
+    # Not in the paper: γ rises. A short horizon gets a robot moving, and a long one makes it mind a fall.
+    if args.anneal_gamma:
+        args = replace(args, gamma=common.annealed(args.gamma, progress))
 
     # The end of step 2.1.
     batch = estimate_advantages(agent, batch, args)

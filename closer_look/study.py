@@ -131,7 +131,5 @@ def updated(trained: Trained, batch: Batch) -> Any:
     args, agent = trained.args, copy.deepcopy(trained.agent)
     optimizer = trained.script.make_optimizer(agent, args)
     optimizer.load_state_dict(copy.deepcopy(trained.saved["optimizer"]))
-    # A finished run has annealed its steps to 0, so it repeats its last update's.
-    step = max(min(trained.step, args.total_timesteps - args.num_envs * args.num_steps), 0)
-    trained.script.update(agent, optimizer, batch, args, step / args.total_timesteps)
+    trained.script.update(agent, optimizer, batch, args, trained.progress)
     return agent

@@ -17,6 +17,7 @@ from common import (
     Rollout,
     RunError,
     action_mapper,
+    annealed,
     load_checkpoint,
     load_weights,
     make_env,
@@ -39,6 +40,12 @@ class Trained:
             self.spec = registered(env)
             self.obs_space, self.action_space = env.observation_space, env.action_space
         self.step: int = self.saved["global_step"]
+        # A finished run has annealed its steps to 0, so it counts as being at its last update.
+        total, size = self.args.total_timesteps, self.args.num_envs * self.args.num_steps
+        self.progress = max(min(self.step, total - size), 0) / total
+        # The critic has learned the values of the discount that the run had reached.
+        if getattr(self.args, "anneal_gamma", False) and getattr(self.args, "estimator", "") != "vine":
+            self.args = replace(self.args, gamma=annealed(self.args.gamma, self.progress), anneal_gamma=False)
         self.normalize, self.return_stats = (Normalizer(**stats) for stats in self.saved["normalizers"])
         self.to_env = action_mapper(self.action_space)
         with torch.random.fork_rng(devices=[]):

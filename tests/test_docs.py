@@ -43,7 +43,9 @@ def test_the_papers_settings(script):
     run(paper)
     (made,) = Path("runs").iterdir()
     assert not any(
-        value for name, value in saved(made)["args"].items() if re.match("norm_[ora]|recompute|init_log", name)
+        value
+        for name, value in saved(made)["args"].items()
+        if re.match("norm_[ora]|recompute|init_log|anneal_gamma|scale_kl", name)
     )
     papers = {
         "trpo": {"estimator": "single-path", "max_kl": 0.01, "anneal_kl": False, "cg_damping": 0, "min_log_std": -20},

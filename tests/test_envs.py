@@ -21,6 +21,7 @@ def test_a_time_limit_is_not_a_death(script):
     env = toys.register(obs=lambda t: 1.0, ends=lambda t: (False, t >= 2))
     rate = "critic_learning_rate" if hasattr(script.Args, "critic_learning_rate") else "learning_rate"
     settings = {"gamma": 0.9, "total_timesteps": 64 * 90, "update_epochs": 4, rate: 0.03}
+    settings |= {"anneal_gamma": False} if hasattr(script.Args, "anneal_gamma") else {}
     trained = load(train(script, env=env, **RAW | settings))
     assert trained.agent.value(torch.ones(1, 1)).item() == pytest.approx(10, abs=0.3)
 

@@ -17,6 +17,8 @@ from closer_look.agreement import Agreement
 from closer_look.study import policy_gradient
 from closer_look.true_returns import Episodes
 
+GAMMA = {"gamma": 0.9, "anneal_gamma": False}
+
 
 def bandit(script, **settings):
     """The untrained agent: μ = 0 and σ = 1, and a critic that is exactly right."""
@@ -101,8 +103,16 @@ def test_a_perfect_critic_scores_the_returns_own_noise_and_beats_no_baseline():
     assert cosines["none"] < 0.7 and min(cosines["agent's critic"], cosines["fitted critic"]) > 0.85
 
 
+def test_a_checkpoint_is_studied_at_the_discount_that_it_had_reached():
+    run = train(ppo_clip, gamma=0.6, keep_every=1)
+    found = [load(path).args for path in sorted(run.glob("checkpoints/*"))]
+    assert [args.gamma for args in found] == pytest.approx([0.6, 0.7, 0.8, 0.8])
+    assert not any(args.anneal_gamma for args in found)
+    assert load(train(trpo, gamma=0.6, estimator="vine")).args.gamma == 0.6
+
+
 def test_true_returns_roll_on_past_the_time_limit():
-    trained = load(train(ppo_clip, env=toys.register(limit=7, ends=lambda t: (False, False)), gamma=0.9, **RAW))
+    trained = load(train(ppo_clip, env=toys.register(limit=7, ends=lambda t: (False, False)), **GAMMA, **RAW))
     with (episodes := Episodes(trained, 1)).rollout:
         batch = episodes.collect()
         assert all(len(b.obs) == 64 and b.last[15::16].all() for b in episodes.batches())
@@ -112,7 +122,7 @@ def test_true_returns_roll_on_past_the_time_limit():
 
 def test_an_env_that_truncates_itself_gives_unbiased_returns_or_none(capsys):
     env = toys.register(ends=lambda t: (np.random.random() < 0.02, t >= 50))
-    with (episodes := Episodes(load(train(ppo_clip, env=env, gamma=0.9, **RAW)), 1)).rollout:
+    with (episodes := Episodes(load(train(ppo_clip, env=env, **GAMMA, **RAW)), 1)).rollout:
         assert torch.cat([episodes.collect().returns for _ in range(8)]).mean().item() == pytest.approx(
             1 / (1 - 0.9 * 0.98), abs=0.4
         )

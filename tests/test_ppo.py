@@ -10,7 +10,8 @@ from torch.distributions import Normal
 
 import ppo_clip
 import ppo_penalty
-from common import kl
+import trpo
+from common import annealed, kl
 
 
 @pytest.mark.parametrize(
@@ -93,6 +94,7 @@ def test_no_clip_equals_no_penalty():
     }
     penalty = train(ppo_penalty, beta=0, adapt_beta=False, **same)
     penalty = torch.cat([x.flatten() for k, x in torch.load(penalty / "checkpoint.pt")["agent"].items() if k != "beta"])
+    same["anneal_gamma"] = False
     torch.testing.assert_close(weights(train(ppo_clip, clip_coef=1e9, **same)), penalty)
     assert not torch.allclose(weights(train(ppo_clip, clip_coef=0.01, **same)), penalty, atol=1e-4)
 
@@ -157,9 +159,21 @@ def test_policy_and_critic_have_their_own_rates(ppo):
 
 def test_each_trick_has_a_switch_that_acts(script):
     default = weights(train(script))
-    for switch in "norm_obs", "norm_reward", "norm_adv", "norm_critic", "anneal_lr", "recompute_adv":
+    for switch in "norm_obs", "norm_reward", "norm_adv", "norm_critic", "anneal_lr", "anneal_gamma", "recompute_adv":
         if hasattr(script.Args, switch):
             assert not weights(train(script, **{switch: not getattr(script.Args, switch)})).equal(default), switch
+
+
+@pytest.mark.parametrize("script", [ppo_clip, trpo])
+def test_gamma_rises_until_the_horizon_is_four_times_as_long(script):
+    def after(progress, **settings):
+        agent, batch, args = first_batch(script, **RAW | settings)
+        update(script, agent, batch, args, progress)
+        return flat(agent.parameters())
+
+    assert annealed(0.99, 1) == pytest.approx(0.9975) and annealed(1, 0.5) == 1
+    for progress, gamma in (0, 0.5), (0.5, 0.6875):
+        assert after(progress, gamma=0.5).equal(after(progress, gamma=gamma, anneal_gamma=False))
 
 
 def test_advantages_are_standardised_and_targets_are_not(script):

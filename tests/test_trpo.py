@@ -2,17 +2,18 @@ import copy
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import toys
-from gymnasium.spaces import Box
-from helpers import RAW, column, first_batch, flat, saved, theta, train, update
+from gymnasium.spaces import Box, Discrete
+from helpers import RAW, column, first_batch, flat, saved, theta, train, update, weights
 from torch.func import functional_call
 
 import trpo
 from common import kl
 
-EXACT = {"actor_size": 2, "cg_damping": 0, "num_steps": 32}
+EXACT = {"actor_size": 2, "cg_damping": 0, "num_steps": 32, "scale_kl": False}
 
 
 def in_float64(env, **settings):
@@ -132,6 +133,14 @@ def test_delta_stays_whole_without_annealing():
     assert update(trpo, agent, batch, args, 0.75)["losses/kl"] == pytest.approx(1e-6, rel=0.05)
 
 
+@pytest.mark.parametrize("actions, dimensions", [(Box(-1, 1, (2, 3)), 6), (Discrete(5), 1)])
+def test_delta_and_the_damping_are_per_action_dimension(actions, dimensions):
+    env = toys.register(reward=lambda a, t: float(np.sum(a)), actions=actions)
+    scaled = train(trpo, env=env, max_kl=2**-7, cg_damping=2**-4)
+    by_hand = train(trpo, env=env, max_kl=dimensions * 2**-7, cg_damping=dimensions * 2**-4, scale_kl=False)
+    torch.testing.assert_close(weights(scaled), weights(by_hand))
+
+
 def test_vanilla_step_is_reinforce_scaled_to_the_ball():
     agent, batch, args = in_float64("Chain-v0", step="vanilla", estimator="single-path", max_norm=0.3, **RAW)
     g, before = scores(agent, batch).T @ batch.returns.double(), flat(theta(agent))
@@ -170,7 +179,7 @@ def test_steps_on_a_nearly_deterministic_bandit_keep_both_conditions():
 
 def test_sigma_is_part_of_the_step_down_to_its_floor():
     env = toys.register(reward=lambda a, t: -float(a[0] ** 2), ends=toys.one_step, actions=Box(-1, 1, (1,)))
-    settings = {"env": env, "init_log_std": -1, "total_timesteps": 1280}
+    settings = {"env": env, "init_log_std": -1, "total_timesteps": 1280, "max_kl": 0.1, "cg_damping": 1}
     assert saved(train(trpo, min_log_std=-20, **settings))["agent"]["log_std"] < -2
 
     entropies = column(train(trpo, min_log_std=-1.5, **settings), "losses/entropy")

@@ -22,7 +22,7 @@ import common
 
 # On the same work, the scripts take the peers' values of every other setting that changes what a step costs.
 LIKE_PEERS: dict[str, Any] = {"actor_size": 64, "critic_size": 64, "norm_critic": False, "init_log_std": 0}
-LIKE_PEERS |= {"recompute_adv": False, "max_kl": 0.01, "cg_damping": 0.1}
+LIKE_PEERS |= {"recompute_adv": False, "max_kl": 0.01, "cg_damping": 0.1, "scale_kl": False}
 TURN_SECONDS = 1
 
 
