@@ -448,7 +448,7 @@ class Rollout:
         if adapt and args.norm_obs:
             self.normalize.update(raw.obs)
         # Not in the paper: rewards are divided by the root mean square of the discounted return, which keeps
-        # the critic's targets near 1. They are not centred, since that would change what staying alive is worth.
+        # the critic's targets of order 1. They are not centred, since that would change what staying alive is worth.
         if adapt and args.norm_reward:
             self.return_stats.update(raw.discounted)
         rewards = raw.reward / (np.sqrt(self.return_stats.var + self.return_stats.mean**2) or 1)
@@ -511,8 +511,8 @@ def prepare(args: Any) -> Any:
     if args.resume and RANK == 0:
         check_resume({f.name: None for f in fields(args) if getattr(args, f.name) != f.default})
         saved = load_checkpoint(Path(args.resume) / "checkpoint.pt")
-        if not saved["args"].keys() <= vars(args).keys():
-            raise RunError(f"{args.resume} was trained by another script, {saved['script']}.py")
+        if saved["args"].keys() != vars(args).keys():
+            raise RunError(f"{args.resume} was trained by a script with other flags, {saved['script']}.py")
         args = replace(args, **saved["args"] | {key: getattr(args, key) for key in ("resume", "workers", "device")})
     # Plain values only, whatever the caller used (a Path, a NumPy number), or the checkpoint would not load.
     args = replace(args, **json.loads(json.dumps(asdict(args), default=lambda x: getattr(x, "item", x.__str__)())))

@@ -76,7 +76,7 @@ class Args:
     num_envs: int = flag(32, "N: envs that run side by side", "[1, 4096]")
     num_steps: int = flag(64, "T: steps in each env per iteration", "[1, inf)")
     gamma: float = flag(0.99, "gamma: the discount, at the start", "[0, 1]")
-    anneal_gamma: bool = flag(True, "raise gamma over the run, until 1 - gamma is a quarter; not with vine")
+    anneal_gamma: bool = flag(True, "raise gamma until 1 - gamma is a quarter of what it was; not with vine")
     gae_lambda: float = flag(0.9, "lambda: 0 trusts the critic, 1 trusts the rewards", "[0, 1]")
     norm_obs: bool = flag(True, "standardise observations by their running statistics")
     norm_reward: bool = flag(True, "divide rewards by the running size of the return")
@@ -87,13 +87,13 @@ class Args:
 
     # The policy's step
     step: Literal["trpo", "natural", "vanilla"] = flag("trpo", "natural skips the line search, vanilla also skips F")
-    max_kl: float = flag(0.006, "delta: the trust region, a bound on the mean KL", "(0, 1e30]")
+    max_kl: float = flag(0.006, "delta: the trust region, a bound on the mean KL; see --scale-kl", "(0, 1e30]")
     scale_kl: bool = flag(True, "multiply delta and the damping by the number of action dimensions")
     max_norm: float = flag(0.1, "epsilon: the Euclidean length of a vanilla step", "(0, 1e30]")
     anneal_kl: bool = flag(True, "lower delta, or a vanilla step's epsilon squared, linearly to 0 over the run")
     fisher: Literal["hessian", "empirical"] = flag("hessian", "F as the KL's Hessian, or the scores' covariance")
     cg_steps: int = flag(10, "conjugate gradient steps towards F^-1 g", "[1, inf)")
-    cg_damping: float = flag(0.06, "added to the diagonal of F")
+    cg_damping: float = flag(0.06, "added to the diagonal of F; see --scale-kl")
     backtrack_coef: float = flag(0.8, "beta: each try of the line search is this much of the last", "(0, 1)")
     backtrack_steps: int = flag(15, "tries before the line search gives up", "[1, inf)")
 

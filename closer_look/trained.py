@@ -42,9 +42,9 @@ class Trained:
         self.step: int = self.saved["global_step"]
         # A finished run has annealed its steps to 0, so it counts as being at its last update.
         total, size = self.args.total_timesteps, self.args.num_envs * self.args.num_steps
-        self.progress = max(min(self.step, total - size), 0) / total
+        self.progress = min(self.step, (total - 1) // size * size) / total
         # The critic has learned the values of the discount that the run had reached.
-        if getattr(self.args, "anneal_gamma", False) and getattr(self.args, "estimator", "") != "vine":
+        if self.saved["args"].get("anneal_gamma") and self.saved["args"].get("estimator") != "vine":
             self.args = replace(self.args, gamma=annealed(self.args.gamma, self.progress), anneal_gamma=False)
         self.normalize, self.return_stats = (Normalizer(**stats) for stats in self.saved["normalizers"])
         self.to_env = action_mapper(self.action_space)

@@ -122,7 +122,10 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
                 baselines["agent's critic"] = trained.agent.value
             baselines["fitted critic"] = fit_baseline(trained, args, stream(), options.fit_samples, held_out)
         elif has_critic:
-            print(f"The env truncates within {episodes.horizon} steps, so what needs true returns is left out.")
+            print(
+                f"With gamma = {args.gamma:.4g}, a return takes {episodes.horizon} steps. The env truncates sooner, "
+                "so what needs true returns is left out."
+            )
         else:
             raise RunError("there is nothing to measure: the run has no critic, and its env cuts true returns off")
         if not has_critic:

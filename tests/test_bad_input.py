@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import command, flags, refusal, train
+from helpers import command, flags, refusal, saved, train
 
 import ppo_clip
 import trpo
@@ -85,6 +85,13 @@ def test_resume_takes_no_other_setting_or_script():
     assert "ppo_clip.py" in refusal("ppo_penalty", "--resume", run)
     with pytest.raises(RunError, match="--gamma"):
         ppo_clip.train(ppo_clip.Args(resume=run, gamma=0.5))
+
+
+def test_resume_does_not_guess_a_setting_that_the_run_lacks():
+    state = saved(run := train(ppo_clip))
+    del state["args"]["anneal_gamma"]
+    torch.save(state, run / "checkpoint.pt")
+    assert "other flags" in refusal("ppo_clip", "--resume", run)
 
 
 def test_help_has_every_flag_and_default(script, capsys):

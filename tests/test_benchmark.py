@@ -111,3 +111,13 @@ def test_a_program_that_cannot_be_timed_says_why():
         pytest.raises(RunError, match="cannot make env 'Nope-v0'"),
     ):
         process.listen()
+
+
+def test_a_program_that_dies_between_turns_is_named():
+    with processes.Process("closer_look.benchmark.timed", "bare", "CartPole-v1", "{}") as process:
+        process.listen()
+        process.kill()
+        process.wait()
+        process.tell()
+        with pytest.raises(RunError, match="bare CartPole-v1"):
+            process.listen()

@@ -108,6 +108,7 @@ def test_a_checkpoint_is_studied_at_the_discount_that_it_had_reached():
     found = [load(path).args for path in sorted(run.glob("checkpoints/*"))]
     assert [args.gamma for args in found] == pytest.approx([0.6, 0.7, 0.8, 0.8])
     assert not any(args.anneal_gamma for args in found)
+    assert load(train(ppo_clip, total_timesteps=100)).progress == 0.64
     assert load(train(trpo, gamma=0.6, estimator="vine")).args.gamma == 0.6
 
 

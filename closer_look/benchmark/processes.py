@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from subprocess import PIPE, Popen
 from tempfile import TemporaryFile
@@ -21,7 +22,10 @@ class Process(Popen):
         super().__init__(command, stdin=PIPE, stdout=PIPE, stderr=self.complaints, text=True, env=environment)
 
     def tell(self) -> None:
-        print(file=self.stdin, flush=True)
+        """Send it an empty line."""
+        assert self.stdin
+        with suppress(BrokenPipeError):  # `listen` then says why it died
+            os.write(self.stdin.fileno(), b"\n")
 
     def listen(self) -> str:
         """Its next line."""

@@ -65,7 +65,9 @@ def ours(script: str, env: str, watch: Stopwatch, work: dict[str, Any]) -> None:
 
     def log_and_lap(run: common.Run, stats: dict) -> None:
         log(run, stats)
+        before = time.monotonic()
         watch.lap(run.rollout.steps)
+        run.saved_at += time.monotonic() - before  # or the wait for each turn would make a checkpoint due
 
     if work:
         work = work | {name: value for name, value in LIKE_PEERS.items() if hasattr(module.Args, name)}
