@@ -80,10 +80,11 @@ def test_a_run_directory_alone_imports_nothing(capsys, monkeypatch):
     assert "nowhere.py" in refusal("closer_look.evaluate", run, "--script", "nowhere.py")
 
 
-@pytest.mark.parametrize("env, file", [("Pendulum-v1", "a.gif"), ("Reacher-v4", "a.mp4")])
+needs_egl = pytest.mark.skipif(sys.platform == "linux" and not find_library("EGL"), reason="MuJoCo draws with libEGL")
+
+
+@pytest.mark.parametrize("env, file", [("Pendulum-v1", "a.gif"), pytest.param("Reacher-v4", "a.mp4", marks=needs_egl)])
 def test_a_video_of_two_episodes_needs_no_display(env, file):
-    if env == "Reacher-v4" and sys.platform == "linux" and not find_library("EGL"):
-        pytest.skip("drawing MuJoCo needs libEGL")
     run = train(ppo_clip, env=env, learning_rate=0.1)
     headless = {k: v for k, v in ENVIRON.items() if k not in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")}
     done = python("-m", "closer_look.evaluate", run, "--video", file, "--episodes", 2, "--max-steps", 8, env=headless)
@@ -109,9 +110,8 @@ def test_what_stops_a_video_is_named(monkeypatch):
     assert "imageio-ffmpeg" in refusal("closer_look.evaluate", drawable, "--video", "a.mp4")
 
 
+@needs_egl
 def test_the_camera_follows_a_walker():
-    if sys.platform == "linux" and not find_library("EGL"):
-        pytest.skip("drawing MuJoCo needs libEGL")
     Path("far.py").write_text(
         "import gymnasium as gym\n"
         "def make(**kwargs):\n"
