@@ -72,10 +72,17 @@ def main(options: argparse.Namespace) -> None:
 
             timings = json.loads(saved.read_text())
             rate = {program: np.median(timing["rates"]) for program, timing in timings.items()}
-            for program, timing in timings.items():
-                rows.append({"case": case, "program": program, "steps_per_second": rate[program]})
-                rows[-1] |= {"slowest": min(timing["rates"]), "fastest": max(timing["rates"])}
-                rows[-1] |= {"peak_mb": timing["peak_mb"]}
+            rows += [
+                {
+                    "case": case,
+                    "program": program,
+                    "steps_per_second": rate[program],
+                    "slowest": min(timing["rates"]),
+                    "fastest": max(timing["rates"]),
+                    "peak_mb": timing["peak_mb"],
+                }
+                for program, timing in timings.items()
+            ]
             for script, peer in PEERS.items():
                 rates = f"{rate[script]:,.0f}", f"{rate[peer]:,.0f}", f"{rate[script] / rate[peer]:.2f}x"
                 memory = f"{timings[script]['peak_mb']:.0f}", f"{timings[peer]['peak_mb']:.0f}"
