@@ -4,7 +4,7 @@ A batch of experience says how to improve the policy only near the policy that g
 the best step that it can find within a trust region, a mean KL divergence of δ from that policy. To
 second order that is the natural gradient, and a line search checks the step on the exact problem.
 
-Steps are numbered as in the post "A Closer Look At PPO and TRPO", and equations as in the paper.
+Steps are numbered as in Baihua Xie's post "A Closer Look At PPO and TRPO", and equations as in the paper.
 
     1.  Initialise the policy, θ_0.
     2.  For i = 0, 1, 2, ...
@@ -17,105 +17,96 @@ Steps are numbered as in the post "A Closer Look At PPO and TRPO", and equations
         2.4  Propose Δ = α·F⁻¹ĝ.
         2.5  Shrink Δ until L improves and KL ≤ δ both hold. That gives θ_i+1.
 
---step tells the post's story in three parts: `vanilla` follows ĝ, `natural` follows F⁻¹ĝ, and `trpo`
-adds the line search.
+--step tells the post's story in three parts: `vanilla` follows ĝ, `natural` F⁻¹ĝ, and `trpo` adds step 2.5.
 
-Not in the paper, each with the flag that undoes it:
+Not in the paper, each with the flag that undoes it. --paper undoes all: it is the post's single path, with no critic.
 
-    a critic and GAE in step 2.1, as in the GAE paper     --estimator single-path, or vine
-    that critic has layer norm and ReLU                   --no-norm-critic
-    observations are standardised (in common.py)          --no-norm-obs
-    rewards are rescaled (in common.py)                   --no-norm-reward
-    advantages are standardised                           --no-norm-adv
-    δ falls to 0, and so does the critic's rate           --no-anneal-kl, --no-anneal-lr
-    γ rises                                               --no-anneal-gamma
-    F is damped                                           --cg-damping 0
-    δ and the damping are per action dimension            --no-scale-kl --max-kl 0.01
-    σ starts below 1                                      --init-log-std 0
-    σ has a floor                                         --min-log-std -20
+    a critic and GAE                --estimator single-path   that critic has layer norm, ReLU  --no-norm-critic
+    observations are standardised   --no-norm-obs             its gradient's norm is clipped    --max-grad-norm 0
+    over 32 of them are shrunk      --no-shrink-obs           its learning rate falls to 0      --no-anneal-lr
+    rewards are rescaled            --no-norm-reward          δ falls to 0                      --no-anneal-kl
+    advantages are standardised     --no-norm-adv             F is damped                       --cg-damping 0
+    σ starts below 1                --init-log-std 0          σ has a floor                     --min-log-std -20
 
-Train with our defaults, or with the paper's single path on our network. Its table 2 has 200 iterations of
-50,000 steps for the swimmer, as here, and of a million for the walker.
-
-    python trpo.py --env Walker2d-v4
-
-    python trpo.py --env Walker2d-v4 --estimator single-path --num-envs 10 --num-steps 5000 \\
-        --total-timesteps 10000000 --max-kl 0.01 --cg-damping 0 --init-log-std 0 --min-log-std -20 \\
-        --no-norm-obs --no-norm-reward --no-norm-adv --no-anneal-kl --no-anneal-gamma --no-scale-kl
+To train: python trpo.py --env Walker2d-v4
 """
 
 import copy
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.spaces import Box, Discrete, Space, flatdim
 from torch import Tensor, nn
-from torch.distributions import Categorical, Distribution
+from torch.distributions import Categorical, Distribution, Independent, Normal
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-import common
-from common import WORKERS, Batch, Gaussian, Rollout, Run, command_line, flag, gae, kl, measure, prepare
+from common import WORKERS, Batch, Rollout, Run, blame, command_line, flag, gae, kl, remember_given, require
 
 
 @dataclass
 class Args:
     """Train an agent by TRPO."""
 
+    __new__ = remember_given  # so that a value which you give outranks --paper's
     env: str = flag("Walker2d-v4", "a Gymnasium id, or module:Id-v0 for an env of your own")
-    seed: int = flag(1, "decides every random draw of the run", "[0, 4294967295]")
-    total_timesteps: int = flag(1_000_000, "env steps to train for, rounded up to whole iterations", "[1, inf)")
+    env_kwargs: dict | None = flag(None, "JSON, with keyword arguments for gym.make")
+    seed: int = flag(1, "decides every random draw of the run", high=2**32 - 1)
+    total_timesteps: int = flag(1_000_000, "env steps to train for, rounded up to whole batches", low=1, paper=10**7)
+    paper: bool = flag(False, "take the paper's settings for the flags that you do not give")
 
     # The data
-    estimator: Literal["gae", "single-path", "vine"] = flag("gae", "how to estimate the worth of an action")
-    num_envs: int = flag(32, "N: envs that run side by side", "[1, 4096]")
-    num_steps: int = flag(64, "T: steps in each env per iteration", "[1, inf)")
-    gamma: float = flag(0.99, "gamma: the discount, at the start", "[0, 1]")
-    anneal_gamma: bool = flag(True, "raise gamma until 1 - gamma is a quarter of what it was; not with vine")
-    gae_lambda: float = flag(0.9, "lambda: 0 trusts the critic, 1 trusts the rewards", "[0, 1]")
-    norm_obs: bool = flag(True, "standardise observations by their running statistics")
-    norm_reward: bool = flag(True, "divide rewards by the running size of the return")
-    norm_adv: bool = flag(True, "standardise each batch's advantages")
-    vine_states: int = flag(2, "states of each env's trunk that vine branches from per iteration", "[1, inf)")
-    vine_actions: int = flag(4, "K: actions that vine tries in each of those states", "[2, inf)")
-    vine_steps: int = flag(50, "steps in each of vine's branches, at most", "[1, inf)")
+    estimator: Literal["gae", "single-path", "vine"] = flag("gae", "gae, single-path or vine", paper="single-path")
+    num_envs: int = flag(32, "N: envs that run side by side", low=1, high=4096, paper=10)
+    num_steps: int = flag(64, "T: steps in each env per iteration", low=1, paper=5000)
+    gamma: float = flag(0.99, "gamma: the discount", high=1)
+    gae_lambda: float = flag(0.92, "lambda: 0 trusts the critic, 1 trusts the rewards", high=1)
+    norm_obs: bool = flag(True, "standardise observations by their running statistics", paper=False)
+    norm_reward: bool = flag(True, "divide rewards by the running size of the return", paper=False)
+    norm_adv: bool = flag(True, "standardise each batch's advantages", paper=False)
+    vine_states: int = flag(2, "states of each env's trunk that vine branches from per iteration", low=1)
+    vine_actions: int = flag(4, "K: actions that vine tries in each of those states", low=2)
+    vine_steps: int = flag(50, "steps in each of vine's branches, at most", low=1, high=50_000)
 
     # The policy's step
     step: Literal["trpo", "natural", "vanilla"] = flag("trpo", "natural skips the line search, vanilla also skips F")
-    max_kl: float = flag(0.006, "delta: the trust region, a bound on the mean KL; see --scale-kl", "(0, 1e30]")
-    scale_kl: bool = flag(True, "multiply delta and the damping by the number of action dimensions")
-    max_norm: float = flag(0.1, "epsilon: the Euclidean length of a vanilla step", "(0, 1e30]")
-    anneal_kl: bool = flag(True, "lower delta, or a vanilla step's epsilon squared, linearly to 0 over the run")
-    fisher: Literal["hessian", "empirical"] = flag("hessian", "F as the KL's Hessian, or the scores' covariance")
-    cg_steps: int = flag(10, "conjugate gradient steps towards F^-1 g", "[1, inf)")
-    cg_damping: float = flag(0.06, "added to the diagonal of F; see --scale-kl")
-    backtrack_coef: float = flag(0.8, "beta: each try of the line search is this much of the last", "(0, 1)")
-    backtrack_steps: int = flag(15, "tries before the line search gives up", "[1, inf)")
+    max_kl: float = flag(None, "delta: the bound on the mean KL; else 0.006 per action dimension", 1e-30, paper=0.01)
+    max_norm: float = flag(0.1, "epsilon: the Euclidean length of a vanilla step", low=1e-30)
+    anneal_kl: bool = flag(True, "lower delta, or a vanilla step's epsilon squared, linearly to 0", paper=False)
+    fisher: Literal["hessian", "empirical"] = flag("hessian", "F as the KL's Hessian, or the empirical covariance")
+    cg_steps: int = flag(10, "conjugate gradient steps towards F^-1 g", low=1)
+    cg_damping: float = flag(None, "added to the diagonal of F; else 0.06 per action dimension", paper=0.0)
+    backtrack_coef: float = flag(0.8, "beta: each try of the line search is this much of the last", 1e-6, 0.999999)
+    backtrack_steps: int = flag(15, "tries before the line search gives up", low=1)
 
     # The critic's optimiser
-    update_epochs: int = flag(5, "the critic's passes over each batch", "[1, inf)")
-    num_minibatches: int = flag(4, "minibatches in each pass", "[1, inf)")
+    update_epochs: int = flag(5, "the critic's passes over each batch", low=1)
+    num_minibatches: int = flag(4, "minibatches in each pass", low=1)
     learning_rate: float = flag(1e-3, "Adam's step size for the critic")
     anneal_lr: bool = flag(True, "lower that step size linearly to 0 over the run")
+    max_grad_norm: float = flag(0.5, "scale the critic's longer gradients down to this norm; 0 never does")
 
     # The networks
-    actor_size: int = flag(64, "units in each of the policy's two hidden layers", "[1, 8192]")
-    critic_size: int = flag(64, "units in each of the critic's two hidden layers", "[1, 8192]")
-    norm_critic: bool = flag(True, "the critic has layer norm and ReLU, and not tanh")
-    init_log_std: float = flag(-0.8, "log sigma at the start, for actions in [-1, 1]", "[-10, 10]")
-    min_log_std: float = flag(-1.6, "log sigma stops learning if it falls to this floor", "[-20, 10]")
+    actor_size: int = flag(64, "units in each of the policy's two hidden layers", low=1, high=8192)
+    critic_size: int = flag(64, "units in each of the critic's two hidden layers", low=1, high=8192)
+    norm_critic: bool = flag(True, "the critic has layer norm and ReLU, and not tanh", paper=False)
+    shrink_obs: bool = flag(True, "multiply n > 32 standardised observations by sqrt(32 / n)", paper=False)
+    init_log_std: float = flag(-0.8, "log sigma at the start, for actions in [-1, 1]", low=-10, high=10, paper=0.0)
+    min_log_std: float = flag(-1.6, "log sigma stops learning if it falls to this floor", -20, 10, paper=-20.0)
 
     # The run
-    workers: int = flag(WORKERS, "processes that step envs, this one included; changes only the speed", "[1, 1024]")
+    workers: int = flag(WORKERS, "processes that step envs, this one included; changes only the speed", 1, 1024)
     device: str = flag("cpu", "where the update runs, such as cuda")
     exp_name: str = flag(Path(__file__).stem, "a label for the run")
     run_dir: str = flag("", "where to write the run, if not in a new folder of runs/")
-    resume: str = flag("", "a run directory to continue, with its own settings")
+    resume: str = flag("", "a run directory to continue, with its own settings or more --total-timesteps")
+    init_from: str = flag("", "a run directory whose weights and normalisers this new run starts from")
     keep_every: int = flag(0, "keep a checkpoint every so many iterations; 0 keeps only the latest")
     tensorboard: bool = flag(False, "also log for TensorBoard")
 
@@ -123,14 +114,14 @@ class Args:
 class Agent(nn.Module):
     """The policy π_θ(·|s), which is `agent(obs)`, and the critic V_φ(s)."""
 
-    def __init__(self, obs_size: int, action_space: gym.Space, args: Args) -> None:
+    def __init__(self, obs_size: int, space: Space, args: Args) -> None:
         super().__init__()
 
         def linear(inputs: int, outputs: int, gain: float = 2**0.5) -> nn.Linear:
             # Not in the paper: orthogonal weights, which keep the signal's size from layer to layer.
             layer = nn.Linear(inputs, outputs)
             nn.init.orthogonal_(layer.weight, gain)
-            nn.init.zeros_(layer.bias)
+            nn.init.normal_(layer.bias, std=0.01 * gain)  # with 0, a constant input would never wake a ReLU
             return layer
 
         def hidden(size: int, norm: bool = False) -> list[nn.Module]:
@@ -138,30 +129,32 @@ class Agent(nn.Module):
             squash = [nn.LayerNorm(size, elementwise_affine=False), nn.ReLU()] if norm else [nn.Tanh()]
             return [linear(obs_size, size), *squash, linear(size, size), *squash]
 
-        # Not in the paper: small last layers, so that the first policy and values are alike in all states.
-        action_size = gym.spaces.flatdim(action_space)
-        self.actor = nn.Sequential(*hidden(args.actor_size), linear(args.actor_size, action_size, 0.01))
-        # Not in the paper: the critic. Only GAE needs it. It shares no layer, or fitting it would move the policy.
-        if args.estimator == "gae":
-            self.critic = nn.Sequential(*hidden(args.critic_size, args.norm_critic), linear(args.critic_size, 1, 0.1))
-        # Continuous actions are Gaussian, with a learned σ that is the same in all states.
-        self.discrete = isinstance(action_space, gym.spaces.Discrete)
-        if not self.discrete:
-            if args.init_log_std <= args.min_log_std:
-                raise common.RunError(f"--init-log-std must be above --min-log-std, which is {args.min_log_std}")
-            self.log_std = nn.Parameter(torch.full([action_size], float(args.init_log_std)))
+        if isinstance(space, Box):  # a Gaussian, with a learned σ that is the same in all states
+            require(args.init_log_std > args.min_log_std, "--init-log-std must be above --min-log-std")
+            self.log_std = nn.Parameter(torch.full([flatdim(space)], float(args.init_log_std)))
             self.min_log_std = args.min_log_std
+        else:  # a row of logits for each part of the action, padded to one length with choices of probability 0
+            n = space.n if isinstance(space, Discrete) else np.ravel(getattr(space, "nvec", [2] * flatdim(space)))
+            self.padding = nn.Buffer(torch.tensor(np.arange(np.max(n)) >= np.expand_dims(n, -1)), persistent=False)
+        outputs = flatdim(space) if isinstance(space, Box) else self.padding.numel()
+
+        # Not in the paper: small last layers, so that the first policy and values are alike in all states.
+        self.actor = nn.Sequential(*hidden(args.actor_size), linear(args.actor_size, outputs, 0.01))
+        if args.estimator == "gae":  # Not in the paper: the critic. A shared layer would let its fit move the policy.
+            self.critic = nn.Sequential(*hidden(args.critic_size, args.norm_critic), linear(args.critic_size, 1, 0.1))
+        # Not in the paper: a step moves each weight alike, so with many inputs (Humanoid has 376) it is too large.
+        self.shrink = nn.Buffer(torch.tensor(min(32 / obs_size, 1) if args.shrink_obs and args.norm_obs else 1) ** 0.5)
 
     def forward(self, obs: Tensor) -> Distribution:
-        # Either way, log_prob, entropy and KL give one number per state, so the maths needs no branch.
-        if self.discrete:
-            return Categorical(logits=self.actor(obs))
-        # Not in the paper: a floor. The natural gradient can shrink σ to nothing in a few dozen steps, which ends
-        # exploration, and δ lets μ move only in proportion to σ. Under the floor, log_std has no gradient, and stays.
-        return Gaussian(self.actor(obs), self.log_std.clamp(min=self.min_log_std))
+        # Whatever the actions, log_prob, entropy and KL give one number per state, so the maths needs no branch.
+        if hasattr(self, "log_std"):
+            # Not in the paper: a floor. The natural gradient can shrink σ to nothing, and δ lets μ move only as far.
+            return Independent(Normal(self.actor(self.shrink * obs), self.log_std.clamp(min=self.min_log_std).exp()), 1)
+        logits = self.actor(self.shrink * obs).unflatten(-1, self.padding.shape).masked_fill(self.padding, -1e9)
+        return Categorical(logits=logits) if self.padding.ndim == 1 else Independent(Categorical(logits=logits), 1)
 
     def value(self, obs: Tensor) -> Tensor:
-        return self.critic(obs).squeeze(-1)  # [B, 1] → [B]
+        return self.critic(self.shrink * obs).squeeze(-1)  # [B, 1] → [B]
 
 
 def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
@@ -184,21 +177,18 @@ def estimate_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
     """The end of step 2.1: the batch, with Â_t filled in. Q̂ can serve as Â: on average, no baseline matters."""
     if args.estimator == "gae":
         # Not in the paper: GAE eq. 16, Â_t = Σ_l (γλ)^l δ_{t+l}. The critic's target is V + Â.
-        values, next_values = batch.values(agent.value)
-        advantages = gae(batch, values, next_values, args.gamma, args.gae_lambda)
+        values = agent.value(batch.obs)
+        advantages = gae(batch, values, agent.value(batch.next_obs), args.gamma, args.gae_lambda)
         returns = values + advantages
     elif args.estimator == "single-path":
         # Section 5.1: Q̂_t = Σ_l γ^l r_{t+l}, to the episode's end. That is GAE with V = 0 and λ = 1.
         zeros = torch.zeros_like(batch.rewards)
         advantages = returns = gae(batch, zeros, zeros, args.gamma, 1)
-    else:
-        # Section 5.2: vine has measured each Q̂ by a rollout of its own.
+    else:  # Section 5.2: vine has measured each Q̂ by a rollout of its own.
         advantages = returns = batch.returns
-
     # Not in the paper: with mean 0 and deviation 1, the same settings suit every scale of reward.
     if args.norm_adv:
-        std, mean = torch.std_mean(advantages, correction=0)
-        advantages = (advantages - mean) / (std + 1e-8)
+        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
     return replace(batch, advantages=advantages, returns=returns)
 
 
@@ -213,8 +203,7 @@ def surrogate(pi: Distribution, batch: Batch, args: Args) -> Tensor:
 
 def mean_kl(pi: Distribution, batch: Batch) -> Tensor:
     """Step 2.2, the constraint (eq. 12): Ê[KL(π_θi(·|s) ‖ π_θ(·|s))]."""
-    # KL(π_θi ‖ π_θ) = E[log π_θi / π_θ]. The post's step 2.5 has the fraction upside down, which is never
-    # above 0 and so would pass any step.
+    # That is E[log π_θi / π_θ]. The post's step 2.5 has it upside down, which is never above 0 and passes any step.
     return kl(batch.old_agent(batch.obs), pi).mean()
 
 
@@ -310,15 +299,6 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
     # Not in the paper: a trust region that shrinks, so that the policy settles. δ is a squared length, as is ε².
     if args.anneal_kl:
         args = replace(args, max_kl=(1 - progress) * args.max_kl, max_norm=(1 - progress) ** 0.5 * args.max_norm)
-    # Not in the paper: the KL, and so F, is a sum over action dimensions. Hopper has 3 and Humanoid 17.
-    if args.scale_kl:
-        dimensions = batch.actions[0].numel()
-        args = replace(args, max_kl=dimensions * args.max_kl, cg_damping=dimensions * args.cg_damping)
-    # Not in the paper: γ rises. A short horizon gets a robot moving, and a long one makes it mind a fall.
-    if args.anneal_gamma:
-        args = replace(args, gamma=common.annealed(args.gamma, progress))
-
-    # The end of step 2.1.
     batch = estimate_advantages(agent, batch, args)
 
     # Steps 2.2 to 2.4. θ is all of the policy, log σ included.
@@ -326,51 +306,61 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
     step = propose_step(agent, batch, theta, args)
 
     # Step 2.5. The natural and vanilla gradients take their step on trust.
-    if args.step == "trpo":
-        step_fraction = line_search(agent, batch, theta, step, args)
-    else:
-        step_fraction = 1.0
+    step_fraction = line_search(agent, batch, theta, step, args) if args.step == "trpo" else 1
+    if args.step != "trpo":
         vector_to_parameters(parameters_to_vector(theta).detach() + step, theta)
 
     # Not in the paper: fit the critic, by least squares. It comes last, as in the GAE paper's section 6.1:
     # a critic that had already fitted this batch would bias its advantages towards 0.
-    learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
-    if args.estimator == "gae":
-        optimizer.param_groups[0]["lr"] = learning_rate
-        for _ in range(args.update_epochs):
-            for minibatch in batch.minibatches(args.num_minibatches):
-                optimizer.zero_grad()
-                nn.functional.mse_loss(agent.value(minibatch.obs), minibatch.returns).backward()
-                optimizer.step()
+    optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - progress if args.anneal_lr else 1)
+    for _ in range(args.update_epochs if args.estimator == "gae" else 0):
+        for rows in torch.randperm(len(batch.obs), device=args.device).tensor_split(args.num_minibatches):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(agent.value(batch.obs[rows]), batch.returns[rows]).backward()
+            if args.max_grad_norm:  # Not in the paper: one wild minibatch then does little harm.
+                nn.utils.clip_grad_norm_(agent.critic.parameters(), args.max_grad_norm)
+            optimizer.step()
 
-    # For the log: where the update has ended up, on the whole batch.
-    with torch.no_grad():
+    with torch.no_grad():  # for the log: where the update has ended up, on the whole batch
         pi = agent(batch.obs)
-        return measure(pi, agent.value(batch.obs) if args.estimator == "gae" else None, batch) | {
-            "losses/policy_loss": -surrogate(pi, batch, args).item(),
+        log_ratio = pi.log_prob(batch.actions) - batch.log_probs
+        stats = {"losses/kl": mean_kl(pi, batch), "losses/approx_kl": (log_ratio.expm1() - log_ratio).mean()}
+        stats["losses/entropy"] = pi.entropy().mean()
+        if args.estimator == "gae":
+            errors = batch.returns - agent.value(batch.obs)
+            stats["losses/value_loss"] = errors.square().mean()
+            stats["losses/explained_variance"] = 1 - errors.var(correction=0) / (batch.returns.var(correction=0) + 1e-8)
+        return stats | {
+            "losses/policy_loss": -surrogate(pi, batch, args),
             "charts/step_fraction": step_fraction,
-            "charts/learning_rate": learning_rate,
+            "charts/learning_rate": optimizer.param_groups[0]["lr"],
+            "charts/max_kl": args.max_kl,
         }
 
 
 def train(args: Args) -> Path:
     """The outer loop. Returns the run's directory."""
-    args = prepare(args)
-    with Rollout(args) as rollout:
+    with ExitStack() as cleanup:
+        run = Run(args, __file__, cleanup)
+        args, rollout = run.args, run.rollout
+        # The KL, and so F, is a sum over action dimensions, so the defaults follow them. Hopper has 3, Humanoid 17.
+        dimensions = int(np.prod(rollout.action_space.shape))
+        args.max_kl = round(0.006 * dimensions, 6) if args.max_kl is None else args.max_kl
+        args.cg_damping = round(0.06 * dimensions, 6) if args.cg_damping is None else args.cg_damping
         # Step 1.
-        agent = Agent(rollout.obs_size, rollout.action_space, args).to(args.device)
+        agent = Agent(rollout.obs.shape[1], rollout.action_space, args).to(args.device)
         optimizer = make_optimizer(agent, args)
         if args.estimator == "vine":
             check_vine(agent, rollout, args)
+        run.start(agent, optimizer)
+        print(f"--max-kl {args.max_kl} --cg-damping {args.cg_damping}")
 
         # Step 2.
-        with Run(args, __file__, agent, optimizer, rollout) as run:
-            while (progress := rollout.steps / args.total_timesteps) < 1:
-                # Step 2.1: the data.
-                batch = collect(agent, rollout, args)
-
-                # Its estimates, and steps 2.2 to 2.5.
-                run.log(update(agent, optimizer, batch, args, progress))
+        while (progress := rollout.steps / args.total_timesteps) < 1:
+            # Not in the paper: the normalisers stop at 70%. Later, the policy's small steps could not follow them.
+            rollout.frozen = progress >= 0.7
+            batch = collect(agent, rollout, args)  # step 2.1: the data
+            run.log(update(agent, optimizer, batch, args, progress))  # its estimates, and steps 2.2 to 2.5
     return run.dir
 
 
@@ -386,111 +376,68 @@ def vine_surrogate(log_ratio: Tensor, q: Tensor, num_actions: int) -> Tensor:
 
 def collect_vine(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     """Grow a trunk in each env, and branch from it now and then. The batch has K rows for each state."""
-    branches = []
-    for segment in range(args.vine_states + 1):
-        # The trunks run T steps on average. Gaps of geometric length give every state the same chance of
-        # joining the rollout set, which even gaps would not in an env that repeats itself.
-        gap = int(torch.empty(()).geometric_((args.vine_states + 1) / (args.num_steps + 1)))
-        # The normalisers may move only after the last branch.
-        rollout.collect(agent, gap, adapt=segment == args.vine_states)
-        if segment < args.vine_states:
-            branches += try_actions(agent, rollout, args)
-
-    obs, actions, q, steps = (torch.from_numpy(np.array(x)).to(args.device) for x in zip(*branches, strict=True))
-    rollout.steps += int(steps.sum())
-    # Each row is a whole branch, so nothing follows from it, and Q̂ is all of its reward.
-    old_agent, q, ends = copy.deepcopy(agent).requires_grad_(False), q.float(), torch.ones_like(q, dtype=torch.bool)
-    return Batch(old_agent, obs, actions, old_agent(obs).log_prob(actions), q, obs, ends, ends, q, q)
+    # The trunks run T steps on average. Gaps of geometric length give every state the same chance to be chosen.
+    found = []
+    for gap in torch.empty(args.vine_states).geometric_(args.vine_states / args.num_steps):
+        old_agent = rollout.collect(agent, int(gap)).old_agent
+        found.append(try_actions(agent, rollout, args))
+    obs, actions, q = (torch.cat(x).flatten(0, 1).to(args.device) for x in zip(*found, strict=True))
+    ends = torch.ones_like(q, dtype=torch.bool)  # each row is a whole branch, so Q̂ is all of its reward
+    return Batch(obs, actions, old_agent(obs).log_prob(actions), old_agent, q, obs, ends, ends, q, q)
 
 
-def try_actions(agent: Agent, rollout: Rollout, args: Args) -> list[tuple]:
-    """From the present state s of each env, run K branches. Returns (s, a, Q̂, steps taken) for each."""
-    policy, normalize, seed = copy.deepcopy(agent).cpu(), rollout.normalize, common.new_seed()
-
-    def in_each_process(share: common.Envs) -> list[tuple]:
-        trunk_obs, rewinds = share.obs.copy(), [bookmark(env) for env in share.envs.values()]
-        with common.seeded(seed):
-            start = normalize(trunk_obs)
-            first_actions = policy(start).sample([args.vine_actions]).numpy()  # [K, N, ...]
-            q, steps = np.zeros(first_actions.shape[:2]), np.zeros(first_actions.shape[:2], int)
-            for k, actions in enumerate(first_actions):
-                # Common random numbers: the K branches of a state share the policy's noise and the env's,
-                # so their returns differ only through the first action.
-                with common.seeded(seed + 1):
-                    running = list(share.envs)
-                    for t in range(args.vine_steps):
-                        legal = share.to_env(actions)
-                        for i, obs, reward, _, ended in [(i, *share.step(i, legal[i])) for i in running]:
-                            share.observe(i, obs, reward)
-                            q[k, i] += args.gamma**t * reward
-                            steps[k, i] += 1
-                            if ended:
-                                running.remove(i)
-                        if not running:
-                            break
-                        actions = policy(normalize(share.obs)).sample().numpy()
-                share.obs[:] = trunk_obs
-                for rewind in rewinds:
-                    rewind()
-        return [(start[i].numpy(), a[i], q[k, i], steps[k, i]) for i in share.envs for k, a in enumerate(first_actions)]
-
-    return [branch for of_share in rollout.map(in_each_process) for branch in of_share]
+def try_actions(agent: Agent, rollout: Rollout, args: Args) -> list[Tensor]:
+    """From the present state s of each env, run K branches. Returns s, a and Q̂, each [N, K, ...]."""
+    # Common random numbers: the branches share the env's noise, and the policy's but for their first action.
+    found, later_seeds = [], torch.randint(2**32, [args.vine_steps - 1]).tolist()
+    for first_seed in torch.randint(2**32, [args.vine_actions]).tolist():
+        t, obs, actions, rewards, *_ = branch(agent, rollout, [first_seed, *later_seeds], at_least=1)
+        require(np.isfinite(rewards).all(), f"the env returned a non-finite reward after step {rollout.steps}")
+        rollout.steps += len(t)
+        q = np.add.reduceat(args.gamma ** (t - 1) * rewards, np.flatnonzero(t == 1))  # Σ_l γ^l·r_l of each branch
+        found.append((rollout.normalize(obs[t == 1]), torch.tensor(actions[t == 1]), torch.tensor(q).float()))
+    return [torch.stack(x, 1) for x in zip(*found, strict=True)]
 
 
-def bookmark(env: Any) -> Callable[[], None]:
-    """A function that rewinds `env` to this moment: its simulator, its random stream, its wrappers' counters."""
+def branch(agent: Agent, rollout: Rollout, seeds: list[int], at_least: int) -> list[np.ndarray]:
+    """The steps that `Rollout.play` takes in all the envs, which are then put back as they were."""
+    policy, normalize = copy.deepcopy(agent).requires_grad_(False).eval().cpu(), rollout.normalize
+
+    def play_and_rewind(share: Rollout) -> list[np.ndarray]:
+        with ExitStack() as rewind:
+            for env in share.envs.values():
+                bookmark(env, rewind)
+            twin = copy.copy(share)  # the same envs, with its own note of where they have got to
+            twin.obs, twin.tally = share.obs.copy(), share.tally.copy()
+            return twin.play(policy, normalize, seeds, at_least)
+
+    return [np.concatenate(column) for column in zip(*rollout.map(play_and_rewind), strict=True)]
+
+
+def bookmark(env: Any, rewind: ExitStack) -> None:
+    """Have `rewind` bring `env` back to this moment: its simulator, its random stream, its wrappers' counters."""
     layers = [env]
-    while isinstance(layers[-1], gym.Wrapper):
+    while layers[-1] is not env.unwrapped:
         layers.append(layers[-1].env)
-
-    # Every attribute is copied, but for the large ones that never change. MuJoCo's data is copied in place and
-    # whole: positions and velocities alone, or even its integration state, do not replay Ant's rewards.
-    mujoco, data = sys.modules.get("mujoco"), getattr(layers[-1], "data", None)
-    data_then = copy.copy(data) if mujoco and isinstance(data, mujoco.MjData) else None
-    kept = [*layers, *(x for layer in layers for x in vars(layer).values() if isinstance(x, gym.Space))]
-    if data_then is not None:
-        kept += [data, layers[-1].model, getattr(layers[-1], "mujoco_renderer", None)]
-
-    def copied(attributes: list[dict]) -> list[dict]:
-        return copy.deepcopy(attributes, memo={id(x): x for x in kept})
-
-    attributes_then = copied([vars(layer) for layer in layers])
-
-    def rewind() -> None:
-        for layer, attributes in zip(layers, copied(attributes_then), strict=True):
-            layer.__dict__ = attributes
-        if mujoco and data_then is not None:
-            mujoco.mj_copyData(data, layers[-1].model, data_then)
-
-    return rewind
+    # Every attribute is copied, but for the large ones that never change. MuJoCo's data is copied back in place
+    # and whole: positions and velocities alone, or even its integration state, do not replay Ant's rewards.
+    kept = [*layers, *(x for layer in layers for x in vars(layer).values() if isinstance(x, Space))]
+    mujoco, inner = sys.modules.get("mujoco"), layers[-1]
+    if mujoco and isinstance(getattr(inner, "data", None), mujoco.MjData):
+        kept += [inner.data, inner.model, getattr(inner, "mujoco_renderer", None)]
+        rewind.callback(mujoco.mj_copyData, inner.data, inner.model, copy.copy(inner.data))
+    copies = copy.deepcopy([vars(layer) for layer in layers], memo={id(x): x for x in kept})
+    for layer, attributes in zip(layers, copies, strict=True):
+        rewind.callback(setattr, layer, "__dict__", attributes)
 
 
 def check_vine(agent: Agent, rollout: Rollout, args: Args) -> None:
     """Refuse settings that vine cannot meet, and an env that does not do the same again once rewound."""
-    if args.vine_states >= args.num_steps:
-        raise common.RunError("--vine-states must be less than --num-steps")
-    if args.num_envs * args.vine_states * args.vine_actions > rollout.max_steps:
-        raise common.RunError(f"--num-envs x --vine-states x --vine-actions is over the limit of {rollout.max_steps}")
-
-    def replay(share: common.Envs, actions: np.ndarray) -> list:
-        rewind, outcomes = bookmark(share.envs[0]), []
-        for action in share.to_env(actions):
-            obs, reward, terminated, ended = share.step(0, action)
-            outcomes.append(np.r_[obs, reward, terminated, ended].tobytes())
-            if ended:
-                share.envs[0].reset()
-        rewind()
-        return outcomes
-
-    refusal = f"vine must rewind the env, but {args.env} does not replay from a copy of its state"
-    rollout.reset()
-    actions = agent(torch.zeros(200, rollout.obs_size, device=args.device)).sample().cpu().numpy()
-    try:
-        first, again = (replay(rollout.envs, actions) for _ in range(2))
-    except Exception as error:
-        raise common.RunError(f"{refusal}: {error!r}") from error
-    if first != again:
-        raise common.RunError(refusal)
+    require(args.vine_states < args.num_steps, "--vine-states must be less than --num-steps")
+    require(args.vine_states * args.vine_actions <= rollout.most, "--vine-states x --vine-actions is over the limit")
+    with blame(f"vine must rewind the env, but {args.env} does not replay from a copy of its state"):
+        first, again = (branch(agent, rollout, list(range(200)), at_least=200) for _ in range(2))
+        require(all(map(np.array_equal, first, again)), "its steps differed")
 
 
 # ------------------------------------------------- End of vine -------------------------------------------------

@@ -4,7 +4,7 @@ import argparse
 import runpy
 import sys
 
-COMMANDS = ["evaluate", "plot", "benchmark", "gradients", "values", "landscape"]
+COMMANDS = ["evaluate", "plot", "export", "upgrade", "benchmark", "gradients", "values", "landscape"]
 
 
 def main() -> None:

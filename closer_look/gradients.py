@@ -1,16 +1,19 @@
 """How well do sampled gradients agree with each other, and with a large-sample one? (Ilyas et al., figs. 1, 2)"""
 
 import argparse
+from contextlib import ExitStack
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
 import torch
 
-from closer_look.agreement import STREAMS, Agreement, doublings, draw_cosines, mark_batch, unit
-from closer_look.cli import Parser, integer
-from closer_look.figures import Figure, panels, progress_bar
-from closer_look.study import TrainingBatches, estimator, policy_gradient, run_study
+from closer_look.cli import Parser, integer, progress_bar
+from closer_look.experiments.agreement import STREAMS, Agreement, doublings, draw_cosines, mark_batch, unit
+from closer_look.experiments.batches import TrainingBatches, estimator
+from closer_look.experiments.maths import policy_gradient
+from closer_look.experiments.study import run_study
+from closer_look.figures import Figure, panels
 from closer_look.trained import Trained
 from common import Batch
 
@@ -22,7 +25,8 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
     """An estimate larger than a training batch is the mean of the gradients of several."""
     args = trained.args
     bar = progress_bar(options.reference_samples + STREAMS * options.samples, f"step {trained.step:,}", "step")
-    with bar, TrainingBatches(trained, options.workers) as batches:
+    with bar, ExitStack() as cleanup:
+        batches = TrainingBatches(trained, options.workers, cleanup)
 
         def fresh() -> tuple[Batch, int]:
             batch, steps = batches.next()

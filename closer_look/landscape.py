@@ -3,6 +3,7 @@
 import argparse
 import copy
 import math
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby, product
 from operator import itemgetter
@@ -13,10 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from closer_look.cli import Parser, integer
-from closer_look.evaluate import CAP, play
-from closer_look.figures import Figure, panels, progress_bar
-from closer_look.study import ENVS, TrainingBatches, policy_parameters, run_study, updated
+from closer_look.cli import Parser, integer, progress_bar
+from closer_look.episodes import CAP, play
+from closer_look.experiments.batches import ENVS, TrainingBatches
+from closer_look.experiments.maths import policy_parameters, updated
+from closer_look.experiments.study import run_study
+from closer_look.figures import Figure, panels
 from closer_look.trained import Trained
 from common import Batch, Rollout
 
@@ -32,9 +35,9 @@ def moved(trained: Trained, obs: Tensor, shift: Tensor) -> nn.Module:
     return agent
 
 
-def true_return(agent: nn.Module, rollout: Rollout, episodes: int) -> dict[str, float]:
+def true_return(agent: nn.Module, rollout: Rollout, episodes: int, cap: int) -> dict[str, float]:
     """The mean undiscounted return of the sampling policy, and its standard error."""
-    returns = play(agent, rollout, episodes)[:, 0]
+    returns = play(agent, rollout, episodes, cap)[:, 0]
     error = returns.std(ddof=1) / math.sqrt(len(returns))
     return {"return": float(returns.mean()), "return_error": float(error), "episodes": len(returns)}
 
@@ -52,14 +55,14 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
     if options.step_samples:
         args = replace(args, num_steps=math.ceil(options.step_samples / args.num_envs))
     bar = progress_bar(options.grid**2 + options.updates, f"step {trained.step:,}", "policy")
-    judge = trained.rollout(ENVS, options.workers, trained.spec.max_episode_steps or CAP)
-    with bar, judge, TrainingBatches(trained, options.workers, args) as batches:
-        episodes = options.episodes or min(
-            math.ceil(DEFAULT_STEPS / play(trained.agent, judge, 1)[:, 1].mean()), MOST_EPISODES
-        )
+    cap = trained.time_limit or CAP
+    with bar, trained.rollout(ENVS, options.workers) as judge, ExitStack() as cleanup:
+        batches = TrainingBatches(trained, options.workers, cleanup, args)
+        length = play(trained.agent, judge, 1, cap)[:, 1].mean()
+        episodes = options.episodes or min(math.ceil(DEFAULT_STEPS / length), MOST_EPISODES)
 
         # Every update is compared with the origin, so that gets four times the episodes.
-        origin = true_return(trained.agent, judge, 4 * max(episodes, ENVS))
+        origin = true_return(trained.agent, judge, 4 * max(episodes, ENVS), cap)
         batches.restart(LONGEST_WAIT)
         batch, _ = batches.next()
         start = parameters_to_vector(policy_parameters(trained.agent, batch.obs)).detach()
@@ -75,14 +78,14 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
                 "random": across,
                 "surrogate": surrogate_gain(trained, agent, batch),
             }
-            rows.append(row | (true_return(agent, judge, episodes) if along or across else origin))
+            rows.append(row | (true_return(agent, judge, episodes, cap) if along or across else origin))
             bar.update()
 
         for _ in range(options.updates):
             batches.restart(LONGEST_WAIT)
             batch, _ = batches.next()
             agent = updated(trained, batch)
-            true = true_return(agent, judge, episodes)
+            true = true_return(agent, judge, episodes, cap)
             change = {"change": true["return"] - origin["return"]}
             change["change_error"] = math.hypot(true["return_error"], origin["return_error"])
             rows.append({"measure": "update", "surrogate": surrogate_gain(trained, agent, batch)} | true | change)

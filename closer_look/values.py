@@ -5,22 +5,24 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby, islice
 from operator import itemgetter
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from closer_look.agreement import STREAMS, Agreement, doublings, draw_cosines, mark_batch
-from closer_look.cli import Parser, integer
-from closer_look.figures import Figure, panels, progress_bar
-from closer_look.study import estimator, policy_gradient, run_study, updated
+from closer_look.cli import Parser, integer, progress_bar
+from closer_look.experiments.agreement import STREAMS, Agreement, doublings, draw_cosines, mark_batch
+from closer_look.experiments.batches import estimator
+from closer_look.experiments.maths import policy_gradient, updated
+from closer_look.experiments.study import run_study
+from closer_look.experiments.true_returns import LONGEST, Episodes
+from closer_look.figures import Figure, panels
 from closer_look.trained import Trained
-from closer_look.true_returns import LONGEST, Episodes
 from common import Batch, RunError
 
 MOST_FITTED = 2**26  # numbers held for the fit; a larger sample is thinned, which costs little as neighbours are alike
@@ -52,11 +54,13 @@ def fit_critic(agent: Any, obs: Tensor, returns: Tensor, held_out: Batch) -> Val
     return best.value
 
 
-def against_baseline(trained: Trained, batch: Batch, baseline: Value, args: Any) -> Batch:
-    """Advantages of R − b(s), by the script's own estimator: to it, each row is an episode with one reward, R."""
-    ends = torch.ones_like(batch.last)
-    one_step = replace(batch, rewards=batch.returns, terminated=ends, last=ends)
-    return trained.script.estimate_advantages(SimpleNamespace(value=baseline), one_step, args)
+@torch.no_grad()
+def against_baseline(batch: Batch, baseline: Value, args: Any) -> Batch:
+    """Advantages of R − b(s), standardised if the run's were."""
+    advantages = batch.returns - baseline(batch.obs)
+    if args.norm_adv:
+        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+    return replace(batch, advantages=advantages)
 
 
 def fit_baseline(trained: Trained, args: Any, batches: Iterator[Batch], samples: int, held_out: Batch) -> Value:
@@ -104,7 +108,6 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
     size = args.num_envs * args.num_steps
     parts = doublings(options.samples / size)
     bar = progress_bar(options.fit_samples + STREAMS * parts[-1] * size, f"step {trained.step:,}", "state")
-    episodes = Episodes(trained, options.workers)
 
     def stream() -> Iterator[Batch]:
         """No two streams share an episode."""
@@ -113,7 +116,8 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
                 bar.update(min(size, bar.total - bar.n))
                 yield batch
 
-    with bar, episodes.rollout:
+    with bar, ExitStack() as cleanup:
+        episodes = Episodes(trained, options.workers, cleanup)
         held_out = episodes.collect()
         baselines: dict[str, Value] = {}
         if episodes.have_returns:
@@ -138,7 +142,7 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
         agreements: dict[str, list[Agreement]] = defaultdict(lambda: [Agreement(n) for n in parts])
         for number in range(STREAMS):
             for batch in islice(stream(), parts[-1]):
-                variants = {name: against_baseline(trained, batch, value, args) for name, value in baselines.items()}
+                variants = {name: against_baseline(batch, value, args) for name, value in baselines.items()}
                 if has_critic:
                     variants["agent's critic, with GAE"] = trained.script.estimate_advantages(
                         trained.agent, batch, args

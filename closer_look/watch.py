@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import time
 from collections.abc import Generator
 from contextlib import ExitStack, closing, suppress
 from importlib.util import find_spec
@@ -12,8 +13,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from closer_look.trained import Trained
-from common import RunError, make_env, new_seed
+from closer_look.episodes import CAP
+from closer_look.trained import Trained, new_seed
+from common import RunError, require
 
 MOST_FPS = 30  # Walker2d steps 125 times a second; drawing every step would take five times as long
 ENCODINGS: dict[str, dict] = {
@@ -42,11 +44,25 @@ def prepare_video(path: Path) -> None:
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # the classic-control envs then look for no display
 
 
-def follow(env: Any) -> None:
-    """Film from the model's tracking camera, if it has one. A walker soon leaves Gymnasium's default view."""
-    if renderer := getattr(env.unwrapped, "mujoco_renderer", None):
-        with suppress(KeyError):
-            renderer.camera_id = renderer.model.camera("track").id
+def follow(renderer: Any) -> None:
+    """Look through the model's tracking camera, if it has one. A walker soon leaves Gymnasium's default view."""
+    import mujoco
+
+    with suppress(KeyError):
+        renderer.camera_id = renderer.model.camera("track").id  # for a video
+        if renderer.viewer:  # for a window
+            renderer.viewer.cam.type, renderer.viewer.cam.fixedcamid = (
+                mujoco.mjtCamera.mjCAMERA_FIXED,
+                renderer.camera_id,
+            )
+
+
+def show(renderer: Any, due: float) -> None:
+    """Draw MuJoCo's window at the time `due`, or not at all if that is long past."""
+    if time.monotonic() < due + 1 / MOST_FPS:
+        time.sleep(max(due - time.monotonic(), 0))
+        renderer.viewer._render_every_frame = True  # its own pacing forgets that a step is several of the simulator's
+        renderer.render("human")
 
 
 def draw(env: gym.Env) -> np.ndarray:
@@ -70,29 +86,34 @@ def open_video(path: Path, first_frame: np.ndarray, fps: float) -> Generator[Non
     return writer
 
 
-def watch(trained: Trained, episodes: int, time_limit: int, sample: bool, video: Path | None) -> np.ndarray:
+def watch(trained: Trained, episodes: int, max_steps: int | None, sample: bool, video: Path | None) -> np.ndarray:
     """Rows of (return, length)."""
-    mode = "rgb_array" if video else "human"
-    with make_env(trained.args.env) as env:
-        if mode not in env.metadata.get("render_modes", []):
-            raise RunError(f"{trained.spec.id} cannot be watched: it has no render mode {mode!r}")
     if not video and sys.platform == "linux" and not (os.getenv("DISPLAY") or os.getenv("WAYLAND_DISPLAY")):
         raise RunError("--render needs a display; --video FILE does not")
-
-    played = np.zeros((episodes, 2))
+    mode, played = "rgb_array" if video else "human", np.zeros((episodes, 2))
     with ExitStack() as stack:
-        env = stack.enter_context(make_env(trained.args.env, render_mode=mode, max_episode_steps=time_limit))
-        follow(env)
+        refusal = f"{trained.args.env} cannot be watched: it has no render mode {mode!r}"
+        try:
+            env = trained.open_env(stack, render_mode=mode, **{"max_episode_steps": max_steps} if max_steps else {})
+        except RunError as error:
+            require("keyword argument 'render_mode'" not in str(error.__cause__), refusal)
+            raise
+        require(mode in env.metadata.get("render_modes", []), refusal)
+        if renderer := getattr(env.unwrapped, "mujoco_renderer", None):
+            follow(renderer)
+            env.unwrapped.render_mode = mode if video else None  # `show` draws the window, and not each step
         fps = env.metadata.get("render_fps", MOST_FPS)
         stride = math.ceil(fps / MOST_FPS)
         writer = None
         for tally in played:
-            obs, ended = env.reset(seed=new_seed())[0], False
-            while not ended:
+            obs, ended, began = env.reset(seed=new_seed())[0], False, time.monotonic()
+            while not ended and tally[1] < (max_steps or trained.time_limit or CAP):
                 if video and tally[1] % stride == 0:
                     frame = draw(env)
                     writer = writer or stack.enter_context(closing(open_video(video, frame, fps / stride)))
                     writer.send(frame)
+                elif renderer and tally[1] % stride == 0:
+                    show(renderer, began + tally[1] / fps)
                 obs, reward, terminated, truncated, _ = env.step(trained.act(obs, sample))
                 tally += np.asarray(reward).item(), 1
                 ended = terminated or truncated

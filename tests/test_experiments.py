@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 import torch
 import toys
+from closer_look.agreement import Agreement
+from closer_look.study import policy_gradient
+from closer_look.true_returns import Episodes
 from helpers import RAW, command, contents, refusal, table, train
 
 import ppo_clip
 import trpo
 from closer_look import gradients, landscape, load, study, true_returns, values
-from closer_look.agreement import Agreement
-from closer_look.study import policy_gradient
-from closer_look.true_returns import Episodes
 
 GAMMA = {"gamma": 0.9, "anneal_gamma": False}
 

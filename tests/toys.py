@@ -102,3 +102,25 @@ gym.register("FarDrift-v0", Drift, max_episode_steps=10, kwargs={"centre": 1000.
 gym.register("Chain-v0", Chain)
 gym.register("Endless-v0", Toy, kwargs={"obs": np.sin, "ends": lambda t: (False, False)})
 gym.register("Bandit-v0", Bandit)
+
+
+class Homing(gym.Env):
+    """The README's env. `see(obs, n)` and `earn(reward, n)` may alter what it gives at the nth step of its life."""
+
+    action_space = Box(-0.2, 0.2, (2,))
+
+    def __init__(self, see=lambda obs, n: obs, earn=lambda reward, n: reward):
+        self.see, self.earn, self.n = see, earn, 0
+        self.observation_space = Box(-np.inf, np.inf, np.shape(see(np.zeros(2), 0)), float)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position = self.np_random.uniform(-1, 1, 2)
+        return self.see(self.position, 0), {}
+
+    def step(self, action):
+        self.position, self.n = self.position + action, self.n + 1
+        return self.see(self.position, self.n), self.earn(-abs(self.position).sum(), self.n), False, False, {}
+
+
+gym.register("Homing2-v0", Homing, max_episode_steps=20)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from closer_look.benchmark import returns, speed
 from closer_look.cli import Parser, integer
-from closer_look.trained import SCRIPTS
+from closer_look.script import SCRIPTS
 from common import WORKERS
 
 ENVS = ["Walker2d-v4", "Hopper-v4", "HalfCheetah-v4", "Ant-v4", "Humanoid-v4"]
@@ -13,7 +13,8 @@ parser = Parser(__doc__)
 jobs = parser.add_subparsers(required=True, metavar="JOB")
 
 job = jobs.add_parser("returns", help="train scripts x envs x seeds, into a table and curves")
-job.add_argument("--scripts", nargs="+", default=SCRIPTS, help="each may have flags: 'trpo --step natural'")
+job.add_argument("--scripts", nargs="+", default=SCRIPTS, help="ours or mine.py, with any flags: 'trpo --paper'")
+job.add_argument("--labels", nargs="+", help="a short name for each of --scripts")
 job.add_argument("--envs", nargs="+", default=ENVS, help="Gymnasium ids")
 job.add_argument("--seeds", type=integer(0), nargs="+", default=[1, 2, 3], help="one run for each")
 job.add_argument("--total-timesteps", type=integer(1), default=1_000_000, help="in each run")

@@ -4,15 +4,14 @@ import platform
 from importlib import metadata
 from pathlib import Path
 
-from common import CORES
+from closer_look.tables import markdown
+from common import WORKERS
 
 
 def report(path: Path, caption: str, header: list[str], rows: list[list[str]]) -> None:
     """Print a Markdown table, and write it to `path`."""
-    table = "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+    table = markdown(header, rows)
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "gymnasium", "mujoco"))
-    text = (
-        f"{caption}\n\n{table}\n\n{CORES} {platform.machine()} cores, Python {platform.python_version()}, {versions}\n"
-    )
+    text = f"{caption}\n\n{table}\n\n{WORKERS} {platform.machine()} cores, Python {platform.python_version()}, {versions}\n"
     path.write_text(text)
     print(f"{text}\nThe results are in {path.parent}")

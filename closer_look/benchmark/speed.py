@@ -2,17 +2,20 @@
 
 import argparse
 import json
+import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 
-from closer_look.benchmark.processes import Process
 from closer_look.benchmark.report import report
-from closer_look.figures import progress_bar, write_csv
-from closer_look.trained import SCRIPTS
-from common import CORES, RunError
+from closer_look.benchmark.turns import Timed
+from closer_look.cli import progress_bar
+from closer_look.script import SCRIPTS
+from closer_look.tables import write_csv
+from common import WORKERS, RunError
 
 SAME = {"num_envs": 16, "num_steps": 128, "num_minibatches": 4, "update_epochs": 8}
 PAPER = {"num_envs": 1, "num_steps": 2048, "num_minibatches": 32, "update_epochs": 10}
@@ -27,6 +30,19 @@ CASES: dict[str, tuple[str, dict]] = {
 }
 PEERS = {"ppo_clip": "sb3_ppo", "ppo_penalty": "sb3_ppo", "trpo": "sb3_trpo"}
 PROGRAMS = ["bare", *SCRIPTS, "sb3_ppo", "sb3_trpo"]
+# On the same work, a script takes its peer's value of every other setting that changes what a step costs.
+LIKE_PEER = {
+    "sb3_ppo": "--no-norm-critic --init-log-std 0 --no-recompute-adv",
+    "sb3_trpo": "--no-norm-critic --init-log-std 0 --max-kl 0.01 --cg-damping 0.1 --max-grad-norm 0",
+}
+
+
+def command(program: str, env: str, work: dict) -> list[str]:
+    """The module and flags that run `program` without end."""
+    if program not in SCRIPTS:
+        return ["closer_look.benchmark.peers", program, "--env", env, "--work", json.dumps(work)]
+    same = [f"--{name.replace('_', '-')}={value}" for name, value in work.items()] + LIKE_PEER[PEERS[program]].split()
+    return [program, "--env", env, "--total-timesteps", "1e9", *(same if work else [])]
 
 
 def time_case(case: str, turns: int, after_turn: Callable[[], object]) -> dict[str, dict]:
@@ -34,25 +50,21 @@ def time_case(case: str, turns: int, after_turn: Callable[[], object]) -> dict[s
 
     A shared machine's speed drifts from second to second. Short turns in rotation give each program the same drift.
     """
-    env, work = CASES[case]
-    with ExitStack() as stack:
-
-        def start(program: str) -> Process:
-            return stack.enter_context(Process("closer_look.benchmark.timed", program, env, json.dumps(work)))
-
-        teams = {program: [start(program) for _ in range(CORES if program == "bare" else 1)] for program in PROGRAMS}
-        for process in (process for team in teams.values() for process in team):
-            process.listen()  # no turn begins until all have started up
-
-        rates: dict[str, list[float]] = {program: [] for program in teams}
+    teams: dict[str, list[Timed]] = {program: [] for program in PROGRAMS}
+    rates: dict[str, list[float]] = {program: [] for program in PROGRAMS}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
+        for program, team in teams.items():
+            for number in range(WORKERS if program == "bare" else 1):
+                timed = Timed(Path(folder, f"{program}{number}"), *command(program, *CASES[case]))
+                team.append(cleanup.enter_context(closing(timed)))
+                timed.start_up()
         for _ in range(turns):
             for program, team in teams.items():
-                for process in team:
-                    process.tell()
-                rates[program].append(sum(float(process.listen()) for process in team))
+                for timed in team:
+                    timed.begin_turn()
+                rates[program].append(sum(timed.end_turn() for timed in team))
             after_turn()
-        peaks = {program: max(float(process.finish()) for process in team) for program, team in teams.items()}
-    return {program: {"rates": rates[program], "peak_mb": peaks[program]} for program in teams}
+    return {name: {"rates": rates[name], "peak_mb": max(x.peak_mb for x in team)} for name, team in teams.items()}
 
 
 def main(options: argparse.Namespace) -> None:
@@ -65,6 +77,7 @@ def main(options: argparse.Namespace) -> None:
         for case in options.cases:
             saved = out / f"{case}-{turns}-turns.json"
             if saved.exists():
+                print(f"Reusing the timings in {saved}")
                 bar.update(turns)
             else:
                 saved.with_suffix(".tmp").write_text(json.dumps(time_case(case, turns, bar.update)))

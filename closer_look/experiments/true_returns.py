@@ -1,11 +1,12 @@
 """Training-sized batches whose every state carries its true discounted return."""
 
 import math
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
 
-from closer_look.study import ENVS
+from closer_look.experiments.batches import ENVS
 from closer_look.trained import Trained
 from common import Batch, RunError, gae
 
@@ -26,10 +27,10 @@ class Episodes:
     would not do: those are the ones about to fail.
     """
 
-    def __init__(self, trained: Trained, workers: int) -> None:
+    def __init__(self, trained: Trained, workers: int, cleanup: ExitStack) -> None:
         self.trained, self.horizon = trained, horizon(trained.args.gamma)
-        self.time_limit = trained.spec.max_episode_steps or NO_LIMIT
-        self.rollout = trained.rollout(ENVS, workers, self.time_limit + self.horizon)
+        self.time_limit = trained.time_limit or NO_LIMIT
+        self.rollout = cleanup.enter_context(trained.rollout(ENVS, workers, self.time_limit + self.horizon))
         self.have_returns: bool | None = None  # False if the env itself cuts episodes off within a horizon
 
     def collect(self) -> Batch:
@@ -58,8 +59,8 @@ class Episodes:
         size = args.num_envs * args.num_steps
         while sum(len(part.obs) for part in parts) < size:
             parts.append(self.collect())
-        columns = zip(*(list(vars(part).values())[1:] for part in parts), strict=True)
-        steps = Batch(parts[0].old_agent, *map(torch.cat, columns))
+        names = [name for name, x in vars(parts[0]).items() if isinstance(x, torch.Tensor)]
+        steps = replace(parts[0], **{name: torch.cat([getattr(part, name) for part in parts]) for name in names})
 
         stretches = torch.arange(len(steps.obs)).unfold(0, args.num_steps, args.num_steps)
         steps.last[stretches[:, -1]] = True

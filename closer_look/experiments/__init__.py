@@ -1,0 +1,1 @@
+"""What the three experiments of Ilyas et al. share: `gradients`, `values` and `landscape`."""
