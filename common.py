@@ -71,9 +71,11 @@ class Normalizer:
     def __init__(self, mean: Any = 0.0, var: Any = 0.0, count: int = 0) -> None:
         self.mean, self.var, self.count = np.array(mean), np.array(var), count  # a variance of 0 means no scale yet
 
-    def update(self, x: np.ndarray) -> None:
-        mean = self.mean if self.count else np.median(x, 0).astype(float)
-        shifts = tame(x - mean, np.sqrt(self.var))
+    def update(self, x: np.ndarray, clip: bool = True) -> None:
+        mean, std = self.mean if self.count else np.median(x, 0).astype(float), np.sqrt(self.var)
+        if clip and not std.all():  # the median distance of those values that differ at all then stands in
+            std = np.where(std, std, np.ma.median(np.ma.masked_equal(abs(x - mean), 0), axis=0).filled(0))
+        shifts = (x - mean).clip(-10 * std, 10 * std) if clip else x - mean  # lest one wild value set the scale
         self.count += len(x)
         share, shift = len(x) / self.count, shifts.mean(0)
         var = (1 - share) * (self.var + share * shift**2) + share * shifts.var(0)
@@ -83,12 +85,6 @@ class Normalizer:
     def __call__(self, x: np.ndarray) -> Tensor:
         standard = ((x - self.mean) / np.sqrt(np.where(self.var, self.var, 1))).clip(-10, 10) if self.count else x
         return torch.from_numpy(standard.astype(np.float32))
-
-
-def tame(x: np.ndarray, std: Any) -> np.ndarray:
-    """Clip each column to ±10·std, lest one wild value set its scale. If std is 0, its median nonzero size serves."""
-    std = std if np.all(std) else np.where(std, std, np.ma.filled(np.ma.median(np.ma.masked_equal(abs(x), 0), 0), 0))
-    return x.clip(-10 * std, 10 * std)
 
 
 def action_mapper(space: Any) -> Callable[[np.ndarray], Any]:
@@ -109,16 +105,16 @@ class Rollout:
         self.set_up_process(cleanup)
         own, *others = (share.tolist() for share in np.array_split(rows, min(workers, len(rows))))
         self.pipes = [self.start_worker(cleanup) for _ in others]  # first: an env's threads would not survive a fork
-        self.envs = {i: make_env(env_id, args.env_kwargs or {}, cleanup) for i in own}
-        self.spec, self.action_space = gym.spec(self.envs[own[0]].unwrapped.spec.id), self.envs[own[0]].action_space
+        self.envs = {i: (env := make_env(env_id, args.env_kwargs or {}, cleanup)) for i in own}
+        self.spec, self.action_space = gym.registry.get(env.unwrapped.spec.id), env.action_space
         for pipe, share in zip(self.pipes, others, strict=True):
             pipe.send(cloudpickle.dumps((self.spec, args, share)))
-        self.obs = np.zeros((args.num_envs, *self.envs[own[0]].observation_space.shape))  # where each env has got to
+        self.obs = np.zeros((args.num_envs, *env.observation_space.shape))  # where each env has got to
         self.tally = dict.fromkeys(own, (0.0, 0))  # its episode's return and length so far
         self.most = 2**28 // max(self.obs.size, 64 * args.num_envs)  # steps in each env that a batch may hold
         require(args.num_steps <= self.most, f"--num-steps is over the limit of {self.most} for so many of this env")
         self.episodes: list[tuple] = []  # the last step, return and length of those that are not yet logged
-        self.args, self.steps, self.wild, self.frozen = args, 0, 0, False
+        self.args, self.steps, self.frozen, self.largest_rewards = args, 0, False, np.zeros(6)
         self.normalize, self.return_stats = Normalizer(), Normalizer()
         self.reset(0)
 
@@ -169,19 +165,21 @@ class Rollout:
         s, next_s = normalize(obs), normalize(next_obs)
         if args.norm_obs and not self.frozen:
             normalize.update(obs)
-        # Not in the paper: rewards are divided by the size of the discounted return, so that values are of order 1.
-        scale = np.sqrt(self.return_stats.mean**2 + self.return_stats.var) if args.norm_reward else 0
-        if args.norm_reward and not self.frozen:
-            returns = tame(rewards, scale)
-            for row in np.flatnonzero(~ended[:-1]):
-                returns[row + 1] += args.gamma * returns[row]
-            self.return_stats.update(returns)
-        # A reward of 100 times that size is dropped as a glitch. If there have been over five, they must be real.
-        wild = abs(rewards) > 100 * (scale or np.inf)
-        self.wild += int(wild.sum())
-        rewards = (np.where(wild & (self.wild <= 5), 0, rewards) / (scale or 1)).astype(np.float32)
+        rewards = (self.rescale(rewards, ended) if args.norm_reward else rewards).astype(np.float32)
         s, a, *rest = (torch.as_tensor(x, device=args.device) for x in (s, actions, rewards, next_s, terminated, last))
         return Batch(s, a, old_agent.to(args.device)(s).log_prob(a), old_agent, *rest)
+
+    def rescale(self, rewards: np.ndarray, ended: np.ndarray) -> np.ndarray:
+        """Not in the paper: divide rewards by the size of the discounted return, so that values are of order 1."""
+        # A reward over 1,000 times the sixth largest so far is dropped as a glitch. One that is real will recur.
+        self.largest_rewards = np.sort(np.append(self.largest_rewards, abs(rewards)))[-6:]
+        rewards = np.where(abs(rewards) / 1000 > (self.largest_rewards[0] or np.inf), 0, rewards)
+        if not self.frozen:
+            returns = rewards.copy()
+            for row in np.flatnonzero(~ended[:-1]):
+                returns[row + 1] += self.args.gamma * returns[row]
+            self.return_stats.update(returns, clip=False)
+        return rewards / (np.sqrt(self.return_stats.mean**2 + self.return_stats.var) or 1)
 
     def map(self, job: Callable[["Rollout"], Any]) -> list:
         """Call `job` on every share of the envs at once."""
@@ -226,8 +224,10 @@ def make_env(name: Any, kwargs: dict, cleanup: ExitStack) -> Any:
         env, space = gym.wrappers.FlattenObservation(cleanup.enter_context(env)), env.action_space
         discrete = isinstance(space, Discrete | MultiDiscrete | MultiBinary)
         require(discrete or isinstance(space, Box) and space.low.dtype.kind == "f", f"unsupported action space {space}")
-        require(env.reset(seed=0)[0].shape == env.observation_space.shape, "reset must return (observation, info)")
-        require(np.size(env.step(*action_mapper(space)(np.zeros((1, *space.shape), int)))[1]) == 1, "need one reward")
+        size, zero = gym.spaces.flatdim(env.env.observation_space), np.zeros((1, *space.shape), int)
+        (obs, _), (next_obs, reward, *_) = env.reset(seed=0), env.step(*action_mapper(space)(zero))
+        require(len(obs) == len(next_obs) == size, f"reset and step must give an observation of size {size}, and info")
+        require(np.size(reward) == 1, f"a reward must be one number, not {reward}")
     return env
 
 
@@ -245,7 +245,8 @@ def blame(what: str, kinds: Any = Exception, locate: bool = False) -> Iterator[N
     try:
         yield
     except kinds as error:
-        raise RunError(f"{what}: {error!r}" + locate * traceback.format_tb(error.__traceback__)[-1]) from error
+        at = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1]
+        raise RunError(f"{what}: {error}" + locate * f" ({type(error).__name__}, {at.filename}:{at.lineno})") from error
 
 
 def flag(default: Any, help: str, low: float = 0, high: float = 1e30, **paper: Any) -> Any:
@@ -298,11 +299,11 @@ class Run:
             values = json.loads(json.dumps(values, default=lambda x: x.item() if hasattr(x, "item") else os.fspath(x)))
         for f, kind in zip(fields(args), get_type_hints(type(args)).values(), strict=True):
             value, (low, high) = values[f.name], f.metadata.get("range", (-np.inf, np.inf))
-            fits = not isinstance(value, str) or value in (get_args(kind) or [value])
-            if kind in (int, float, float | None) and value is not None:
+            if kind in (int, float) and value is not None:
                 fits = isinstance(value, int | float) and low <= value <= high and (kind is not int or value % 1 == 0)
-            require(fits, f"--{f.name.replace('_', '-')} must be {kind} in [{low}, {high}], not {value!r}")
-            values[f.name] = int(value) if kind is int else value
+                require(fits, f"--{f.name.replace('_', '-')} must be {kind.__name__} in [{low}, {high}], not {value!r}")
+                values[f.name] = int(value) if kind is int else value
+            require(not isinstance(value, str) or value in (get_args(kind) or [value]), f"--{f.name} must be {kind}")
         self.args = args = type(args)(**values)
         require(args.num_minibatches <= args.num_envs * args.num_steps, "--num-minibatches is over the batch's size")
         require(not args.tensorboard or util.find_spec("tensorboard"), "--tensorboard needs: pip install tensorboard")
@@ -324,17 +325,18 @@ class Run:
             with blame("the checkpoint does not fit this script's Agent on this env"):
                 agent.load_state_dict(weights, strict=bool(self.stamp))
             rollout.normalize, rollout.return_stats = (Normalizer(**stats) for stats in self.saved["normalizers"])
-        self.dir.mkdir(parents=True, exist_ok=True)
+        Path(self.dir, "checkpoints" if args.keep_every else "").mkdir(parents=True, exist_ok=True)
         with suppress(ImportError, OSError), blame(f"another process is training in {self.dir}", BlockingIOError):
             fcntl = import_module("fcntl")  # Windows and some clusters' file systems have no locks
             fcntl.flock(self.cleanup.enter_context(config.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        stamp = [path.stat().st_mtime_ns for path in self.dir.glob("checkpoint.pt")]
-        require(stamp == self.stamp, f"another process has trained in {self.dir} while this one was starting")
-        self.state: Any = self.saved if stamp else {"global_step": 0, "iteration": 0, "seconds": 0, "recent": []}
+        require(self.stamp == [p.stat().st_mtime_ns for p in self.dir.glob("checkpoint.pt")], "the run has moved on")
+        self.state: Any = self.saved if self.stamp else {"global_step": 0, "iteration": 0, "seconds": 0, "recent": []}
+        steps, planned = self.state["global_step"], before.get("total_timesteps", 0)
+        require(args.total_timesteps >= min(steps, planned), f"--total-timesteps is less than the {steps} taken")
+        print(f"{'Resuming' if before else 'Starting'} at step {steps:,}, in {self.dir}", flush=True)
         optimizer.load_state_dict(self.state.get("optimizer") or optimizer.state_dict())
-        if not stamp:  # Not in the paper: 16 steps, not counted or trained on, give the normalisers a start.
+        if not self.stamp:  # Not in the paper: 16 steps, not counted or trained on, give the normalisers a start.
             rollout.collect(agent, 16)
-        rollout.steps = steps = self.state["global_step"]
         rollout.map(lambda share: share.reset(steps + 1))  # envs are not saved, so a resumed run has new episodes
         for log in filter(Path.exists, (self.dir / "progress.csv", self.dir / "episodes.csv")):
             rows = re.findall(rb"(\d*)(.*\n)", log.read_bytes())  # only whole rows up to the checkpoint stay
@@ -344,8 +346,7 @@ class Run:
         if args.tensorboard:
             board = import_module("torch.utils.tensorboard").SummaryWriter(self.dir, purge_step=steps + 1)
             self.board = self.cleanup.enter_context(board)
-        print(f"{'Resuming' if before else 'Starting'} at step {steps:,}, in {self.dir}", flush=True)
-        self.started = time.monotonic() - self.state["seconds"]
+        rollout.steps, self.started = steps, time.monotonic() - self.state["seconds"]
         self.save(format=2, args=asdict(args), **self.about)
 
     def log(self, stats: dict[str, Any]) -> None:
@@ -371,10 +372,9 @@ class Run:
         self.state |= news | {"agent": self.agent.state_dict(), "optimizer": self.optimizer.state_dict()}
         self.state["normalizers"] = [{k: np.array(x).tolist() for k, x in vars(each).items()} for each in normalizers]
         if self.args.keep_every and self.state["iteration"] % self.args.keep_every == 0:
-            (self.dir / "checkpoints").mkdir(exist_ok=True)
             torch.save(self.state, self.dir / "checkpoints" / f"{self.rollout.steps:010d}.pt")
         torch.save(self.state, self.dir / "checkpoint.tmp")
         with open(self.dir / "checkpoint.tmp", "r+b") as file:
             os.fsync(file)
-        with suppress(PermissionError):  # on Windows, while a reader has the file. The next save makes up for it.
-            os.replace(file.name, self.dir / "checkpoint.pt")  # atomic: a reader finds the old checkpoint or the new
+        with suppress(PermissionError if self.rollout.steps < self.args.total_timesteps else ()):  # Windows: in use
+            os.replace(file.name, self.dir / "checkpoint.pt")  # atomic. If it fails, the next save makes up for it.

@@ -158,7 +158,8 @@ def estimate_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
     returns = values + advantages
     # Not in the paper: with mean 0 and deviation 1, the same settings suit every scale of reward.
     if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+        std, mean = torch.std_mean(advantages, correction=0)
+        advantages = (advantages - mean) / (std + 1e-8)
     return replace(batch, advantages=advantages, returns=returns)
 
 
@@ -166,7 +167,6 @@ def surrogate(pi: Distribution, batch: Batch, args: Args) -> Tensor:
     """Step 2.5.1: L^CLIP, where `pi` is π_θ at the batch's states."""
     # r_t(θ) = π_θ(a_t|s_t) / π_θi(a_t|s_t). The mean of r_t·Â_t (eq. 6) estimates how much better π_θ is.
     ratio = (pi.log_prob(batch.actions) - batch.log_probs).exp()
-
     # Eq. 7: L^CLIP = Ê[min(r_t·Â_t, clip(r_t, 1 − ε, 1 + ε)·Â_t)]. Past the clip, a move in the helpful
     # direction earns nothing more. The min leaves a move in the harmful direction at its full cost.
     clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)

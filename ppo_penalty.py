@@ -164,7 +164,8 @@ def estimate_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
     returns = values + advantages
     # Not in the paper: with mean 0 and deviation 1, the same settings suit every scale of reward.
     if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+        std, mean = torch.std_mean(advantages, correction=0)
+        advantages = (advantages - mean) / (std + 1e-8)
     return replace(batch, advantages=advantages, returns=returns)
 
 
@@ -172,7 +173,6 @@ def surrogate(pi: Distribution, batch: Batch, args: Args) -> Tensor:
     """Step 2.5.1: L^KLPEN, where `pi` is π_θ at the batch's states."""
     # r_t(θ) = π_θ(a_t|s_t) / π_θi(a_t|s_t). The mean of r_t·Â_t (eq. 6) estimates how much better π_θ is.
     ratio = (pi.log_prob(batch.actions) - batch.log_probs).exp()
-
     # Eq. 8: L^KLPEN = Ê[r_t·Â_t] − β·d, where d = Ê[KL(π_θi ‖ π_θ)]. It is TRPO's constraint, turned into a price.
     d = kl(batch.old_agent(batch.obs), pi).mean()
     # Not in the paper: ξ·max(0, d − 2·d_targ)² acts at once, while β takes an iteration. Heess et al. 2017 use it.
@@ -183,9 +183,9 @@ def surrogate(pi: Distribution, batch: Batch, args: Args) -> Tensor:
 def next_beta(beta: float, d: float, kl_target: float) -> float:
     """Step 2.7 (section 4): β for the next iteration, after an update whose KL was d."""
     # Not in the paper: bounds. A target that is out of reach would drive β to 0 or ∞, never to come back.
-    if d < kl_target / 1.5 and beta > 1e-4:
+    if d < kl_target / 1.5 and beta / 2 >= 1e-4:
         return beta / 2
-    if d > kl_target * 1.5 and beta < 1e4:
+    if d > kl_target * 1.5 and beta * 2 <= 1e4:
         return beta * 2 or 1e-4
     return beta
 

@@ -188,7 +188,8 @@ def estimate_advantages(agent: Agent, batch: Batch, args: Args) -> Batch:
         advantages = returns = batch.returns
     # Not in the paper: with mean 0 and deviation 1, the same settings suit every scale of reward.
     if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+        std, mean = torch.std_mean(advantages, correction=0)
+        advantages = (advantages - mean) / (std + 1e-8)
     return replace(batch, advantages=advantages, returns=returns)
 
 

@@ -70,7 +70,7 @@ class Trained:
         with ExitStack() as cleanup:
             rollout = Rollout(cleanup, args.env, args, range(num_envs), workers)
             rollout.normalize, rollout.return_stats, rollout.frozen = self.normalize, self.return_stats, True
-            rollout.wild = sys.maxsize  # a study takes every reward for real
+            rollout.largest_rewards += np.inf  # a study takes every reward for real
             self.opened(rollout.envs[0])
             yield rollout
 

@@ -59,7 +59,8 @@ def against_baseline(batch: Batch, baseline: Value, args: Any) -> Batch:
     """Advantages of R − b(s), standardised if the run's were."""
     advantages = batch.returns - baseline(batch.obs)
     if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+        std, mean = torch.std_mean(advantages, correction=0)
+        advantages = (advantages - mean) / (std + 1e-8)
     return replace(batch, advantages=advantages)
 
 

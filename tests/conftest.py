@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-import common
 import ppo_clip
 import ppo_penalty
 import trpo
@@ -10,7 +9,8 @@ import trpo
 @pytest.fixture(autouse=True)
 def clean_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    common.set_up_torch()
+    torch.set_num_threads(1)
+    torch.distributions.Distribution.set_default_validate_args(False)
     torch.manual_seed(0)
 
 

@@ -6,14 +6,16 @@ import subprocess
 import sys
 import time
 import warnings
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import toys  # noqa: F401 (registers the envs)
 
 import common
+from closer_look.script import load_script
 
 ROOT = Path(__file__).parent.parent
 ENVIRON = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), "PYTHONUNBUFFERED": "1"}
@@ -30,19 +32,23 @@ def train(script, **settings):
     return script.train(tiny(script, **settings))
 
 
+def dashed(name):
+    return "--" + name.replace("_", "-")
+
+
 def flags(**settings):
-    return [str(word) for name, value in (TINY | settings).items() for word in (common.dashed(name), value)]
+    return [str(word) for name, value in (TINY | settings).items() for word in (dashed(name), value)]
 
 
 @contextmanager
 def started(script, **settings):
     """A new agent and its rollout."""
-    args = common.prepare(tiny(script, **settings))
-    with common.Rollout(args) as rollout:
-        agent = script.Agent(rollout.obs_size, rollout.action_space, args)
-        rollout.warm_up(agent)
-        rollout.reset()
-        yield agent, rollout, args
+    with ExitStack() as cleanup:
+        trust_region = {"max_kl": 0.006, "cg_damping": 0.06} if hasattr(script.Args, "max_kl") else {}
+        run = common.Run(tiny(script, **trust_region | settings), script.__file__, cleanup)
+        agent = script.Agent(run.rollout.obs.shape[1], run.rollout.action_space, run.args)
+        run.start(agent, script.make_optimizer(agent, run.args))
+        yield agent, run.rollout, run.args
 
 
 def first_batch(script, **settings):
@@ -51,7 +57,8 @@ def first_batch(script, **settings):
 
 
 def update(script, agent, batch, args, progress=0.0):
-    return script.update(agent, script.make_optimizer(agent, args), batch, args, progress)
+    stats = script.update(agent, script.make_optimizer(agent, args), batch, args, progress)
+    return {name: float(value) for name, value in stats.items()}
 
 
 def theta(agent):
@@ -66,12 +73,34 @@ def saved(run):
     return torch.load(Path(run) / "checkpoint.pt", weights_only=True)
 
 
-def end_soon(run):
-    """Shorten a stopped, endless run to three more iterations. Returns its new length."""
-    state = saved(run)
-    state["args"]["total_timesteps"] = state["global_step"] + 3 * 64
-    torch.save(state, Path(run) / "checkpoint.pt")
-    return state["args"]["total_timesteps"]
+def soon(run):
+    """Where a stopped, endless run will be after three more iterations."""
+    return saved(run)["global_step"] + 3 * 64
+
+
+def interrupt(script, monkeypatch, after, **settings):
+    """Train until Ctrl-C arrives in the middle of an update that has already spoilt the weights."""
+    update = script.update
+
+    def interrupted(agent, optimizer, batch, args, progress):
+        stats = update(agent, optimizer, batch, args, progress)
+        if round(progress * args.total_timesteps) >= after:
+            raise KeyboardInterrupt
+        return stats
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(script, "update", interrupted)
+        train(script, **settings)
+
+
+def edited_copy(script, name, *edits):
+    """A copy of a script, as someone has changed it. Each edit is (old text, new text)."""
+    text = Path(script.__file__).read_text()
+    for old, new in edits:
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    Path(name).write_text(text)
+    return load_script("", name)
 
 
 def weights(run):
@@ -95,7 +124,7 @@ def command(module, *words):
     """`python -m module words...`, in this process, which saves seconds of start-up."""
     with mock.patch.object(sys, "argv", [module, *map(str, words)]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*found in sys.modules")
-        if module in ("ppo_clip", "ppo_penalty", "trpo"):
+        if hasattr(sys.modules.get(module), "Args"):
             sys.modules[module].main()
         else:
             runpy.run_module(module, run_name="__main__")

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import command, flags, refusal, saved, train
+import toys
+from helpers import command, dashed, edited_copy, flags, refusal, saved, train
 
 import ppo_clip
 import trpo
-from common import RunError, dashed
+from common import RunError
 
 
 @pytest.mark.parametrize(
@@ -31,6 +32,7 @@ def test_every_number_has_a_range(script):
     [
         *("--gamma 1.01", "--gae-lambda 2", "--num-envs 0", "--num-envs 1000000", "--total-timesteps 0", "--workers 0"),
         *("--num-steps 1000000000", "--num-minibatches 100000", "--device abacus", "--device meta", "--no-such-flag"),
+        *("--num-envs 2.5", "--env-kwargs {x"),
         f"--seed {2**64}",
     ],
 )
@@ -48,9 +50,27 @@ def test_python_callers_are_checked_too(settings):
 
 def test_a_used_or_unwritable_run_directory(script):
     Path("file").write_text("mine")
-    assert "not empty" in refusal(script.__name__, *flags(run_dir=train(script)))
-    for run_dir in "file", "file/inside", ".":
-        assert "cannot use the run directory" in refusal(script.__name__, *flags(run_dir=run_dir))
+    Path("theirs").mkdir()
+    Path("theirs/config.json").write_text('{"theme": "dark"}')
+    assert "not empty" in refusal(script.__name__, *flags(run_dir="."))
+    for run_dir in "file", "file/inside", "theirs":
+        assert run_dir in refusal(script.__name__, *flags(run_dir=run_dir))
+
+
+@pytest.mark.parametrize("flag", ["--resume", "--init-from"])
+def test_an_empty_name_starts_no_run(flag):
+    assert flag in refusal("ppo_clip", flag, "")
+
+
+@pytest.mark.parametrize("env", [toys.Drift, lambda: toys.Drift(), toys.Drift()], ids=["class", "factory", "instance"])
+def test_an_env_that_is_not_an_id_is_pointed_to_gym_register(env):
+    with pytest.raises(RunError, match="gym.register"):
+        train(ppo_clip, env=env)
+
+
+def test_a_count_may_be_written_as_a_float():
+    command("ppo_clip", *flags(total_timesteps="1e2", run_dir="run"))
+    assert repr(saved("run")["args"]["total_timesteps"]) == "100"
 
 
 class Trap:
@@ -80,18 +100,17 @@ def test_a_bad_checkpoint(module, spoil):
 
 
 def test_resume_takes_no_other_setting_or_script():
-    run = train(ppo_clip)
+    run = train(ppo_clip, seed=2)
     assert "--seed" in refusal("ppo_clip", "--resume", run, "--seed", ppo_clip.Args.seed)
-    assert "ppo_clip.py" in refusal("ppo_penalty", "--resume", run)
+    assert "--beta" in refusal("ppo_penalty", "--resume", run)
     with pytest.raises(RunError, match="--gamma"):
         ppo_clip.train(ppo_clip.Args(resume=run, gamma=0.5))
 
 
 def test_resume_does_not_guess_a_setting_that_the_run_lacks():
-    state = saved(run := train(ppo_clip))
-    del state["args"]["anneal_gamma"]
-    torch.save(state, run / "checkpoint.pt")
-    assert "other flags" in refusal("ppo_clip", "--resume", run)
+    run = train(ppo_clip)
+    mine = edited_copy(ppo_clip, "mine.py", ("    # The data\n", '    coef: float = flag(1.0, "mine")\n'))
+    assert "--coef" in refusal(mine.__name__, "--resume", run)
 
 
 def test_help_has_every_flag_and_default(script, capsys):

@@ -21,7 +21,6 @@ def test_a_time_limit_is_not_a_death(script):
     env = toys.register(obs=lambda t: 1.0, ends=lambda t: (False, t >= 2))
     rate = "critic_learning_rate" if hasattr(script.Args, "critic_learning_rate") else "learning_rate"
     settings = {"gamma": 0.9, "total_timesteps": 64 * 90, "update_epochs": 4, rate: 0.03}
-    settings |= {"anneal_gamma": False} if hasattr(script.Args, "anneal_gamma") else {}
     trained = load(train(script, env=env, **RAW | settings))
     assert trained.agent.value(torch.ones(1, 1)).item() == pytest.approx(10, abs=0.3)
 
@@ -85,7 +84,7 @@ class NoInfo(toys.Chain):
 
 @pytest.mark.parametrize("env", [{"entry_point": NoInfo}, {"obs": lambda t: [0.0] * (t + 1)}], ids=["reset", "step"])
 def test_an_observation_of_the_wrong_size_is_named(env):
-    assert "returned an observation of" in refusal("ppo_clip", *flags(env=toys.register(**env)))
+    assert "an observation of size" in refusal("ppo_clip", *flags(env=toys.register(**env)))
 
 
 def test_an_entry_point_that_wraps_another_env_and_gives_rewards_as_arrays(script):
@@ -94,7 +93,7 @@ def test_an_entry_point_that_wraps_another_env_and_gives_rewards_as_arrays(scrip
 
     run = train(script, env=toys.register(make), workers=2)
     assert set(column(run, "return", "episodes.csv")) == {21}
-    assert evaluate(load(run), 2, 100, sample=False).tolist() == [[21, 3]] * 2
+    assert evaluate(load(run), 2, None, sample=False).tolist() == [[21, 3]] * 2
 
 
 def test_the_ratio_starts_at_one_with_actions_as_sampled(script):
@@ -110,7 +109,8 @@ def test_the_ratio_starts_at_one_with_actions_as_sampled(script):
 ACTIONS = [
     *(Box(-0.01, 0.01, (1,)), Box(5, 35, (2,)), Box(-1, 1, (2, 3)), Box(-1, 1, ()), Box(5, np.inf, (1,))),
     *(Box(-np.inf, -3, (1,), np.float64), Box(np.float32([0, 2]), np.float32([1, 2])), Box(0.1, 0.3, (1,), np.float16)),
-    *(Discrete(3, start=-1), Discrete(1)),
+    *(Discrete(3, start=-1), Discrete(1), spaces.MultiBinary(3), spaces.MultiBinary([2, 3])),
+    *(spaces.MultiDiscrete([2, 5, 1], start=[-3, 0, 7]), spaces.MultiDiscrete([[2, 3], [4, 2]], np.uint8)),
 ]
 
 
@@ -150,7 +150,7 @@ def test_observations_are_flattened(script, space):
 @pytest.mark.parametrize(
     "role, space",
     [
-        *(("actions", x) for x in (spaces.MultiDiscrete([2, 2]), spaces.Tuple([Discrete(2)]), Box(0, 5, (1,), int))),
+        *(("actions", x) for x in (spaces.Dict(a=Box(0, 1)), spaces.Tuple([Discrete(2)]), Box(0, 5, (1,), int))),
         *(("space", x) for x in (spaces.Sequence(Discrete(2)), spaces.Dict(a=spaces.Sequence(Discrete(2))))),
         ("space", spaces.Space()),
     ],
@@ -177,7 +177,7 @@ def test_a_non_finite_env_is_blamed_and_the_last_good_iteration_is_kept(script, 
         return bad if given[-1] == 40 else 1.0
 
     env = toys.register(ends=lambda t: (False, False), **{"obs" if what == "observation" else "reward": broken})
-    with pytest.raises(RunError, match=f"env returned a non-finite {what} at step 40"):
+    with pytest.raises(RunError, match=f"env returned a non-finite {what} after step 128"):
         train(script, env=env, run_dir="run", workers=2)
     assert saved("run")["global_step"] == 128 and weights("run").isfinite().all()
 

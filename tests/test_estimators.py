@@ -3,6 +3,7 @@
 import random
 import re
 import threading
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -48,9 +49,11 @@ def test_q_and_gradient_are_right(settings, shrink):
     q, gradient = exact(agent)
     assert not hasattr(agent, "critic")
 
-    state, time = batch.obs.long().T
-    for t, s, a in {*zip(time.tolist(), state.tolist(), batch.actions.tolist(), strict=True)}:
-        found = batch.advantages[(time == t) & (state == s) & (batch.actions == a)]
+    # The branches of one state share their noise, so only one from each is an independent sample.
+    rows = batch[torch.arange(0, len(batch.obs), settings.get("vine_actions", 1))]
+    state, time = rows.obs.long().T
+    for t, s, a in {*zip(time.tolist(), state.tolist(), rows.actions.tolist(), strict=True)}:
+        found = rows.advantages[(time == t) & (state == s) & (rows.actions == a)]
         assert abs(found.mean() - q[t, s, a]) <= 4.5 * found.std() / len(found) ** 0.5 + 1e-5
     estimate = trpo.gradient(trpo.surrogate(agent(batch.obs), batch, args), theta(agent))
     assert (estimate - shrink * gradient).norm() < 0.1 * gradient.norm()
@@ -64,10 +67,11 @@ def test_single_path_returns_run_to_the_episodes_end_and_no_further():
             assert batch.advantages.tolist() == [5, 4, 3, 2, 1] * 8
 
 
-def test_single_path_refuses_an_endless_episode(monkeypatch):
-    monkeypatch.setattr(common, "MAX_EPISODE", 100)
-    with pytest.raises(common.RunError, match="time limit"):
-        train(trpo, env="Endless-v0", estimator="single-path")
+def test_single_path_refuses_an_episode_that_memory_could_not_hold():
+    with started(trpo, env="Endless-v0", estimator="single-path") as (agent, rollout, args):
+        rollout.most = 100
+        with pytest.raises(common.RunError, match="over 100 steps: set a time limit"):
+            trpo.collect(agent, rollout, args)
 
 
 def test_equation_16_is_self_normalised():
@@ -99,7 +103,7 @@ def test_branch_steps_count_and_only_trunks_are_logged(monkeypatch):
     ["Walker2d-v4", "Ant-v4", "Humanoid-v4", "Reacher-v5", "CartPole-v1", "Acrobot-v1", "Pendulum-v1", "Drift-v0"],
 )
 def test_a_rewound_env_replays_exactly(name):
-    env = common.make_env(name, max_episode_steps=15)
+    env = common.make_env(name, {"max_episode_steps": 15}, ExitStack())
     env.reset(seed=0)
     actions = [env.action_space.sample() for _ in range(25)]
 
@@ -111,11 +115,12 @@ def test_a_rewound_env_replays_exactly(name):
         return rows
 
     play(actions[:5])
-    rewind = trpo.bookmark(env)
-    first = play(actions)
-    for _ in range(2):
-        rewind()
-        assert play(actions) == first
+    replays = []
+    for _ in range(3):
+        with ExitStack() as rewind:
+            trpo.bookmark(env, rewind)
+            replays.append(play(actions))
+    assert replays[0] == replays[1] == replays[2]
 
 
 class Locked(toys.Toy):

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import sys
+import tracemalloc
 from ctypes.util import find_library
 from pathlib import Path
 
@@ -61,6 +62,25 @@ def test_rollouts_of_a_checkpoint_leave_its_statistics_alone():
 def test_an_endless_episode_stops_at_a_stated_cap(capsys):
     command("closer_look.evaluate", train(ppo_clip, env="Endless-v0"), "--episodes", 1)
     assert "cap of 10000 steps" in capsys.readouterr().out
+
+
+def test_several_runs_make_a_table_that_shows_small_returns(capsys):
+    runs = train(ppo_clip, env=toys.register(reward=lambda a, t: -1e-8)), train(ppo_clip, env=toys.register())
+    capsys.readouterr()
+    command("closer_look.evaluate", *runs)
+    _, _, tiny, plain, *_ = capsys.readouterr().out.splitlines()
+    assert str(runs[0]) in tiny and "| -5e-08 +- " in tiny and str(runs[1]) in plain and "| 5 +- 0.0" in plain
+
+
+def test_evaluation_keeps_no_batch(capsys):
+    seen = toys.Box(0, 1, (500,))
+    run = train(ppo_clip, env=toys.register(space=seen, ends=lambda t: (False, t >= 2000)))
+    tracemalloc.start()
+    try:
+        assert evaluate(capsys, run, "--episodes", 4, "--workers", 1)["mean_length"] == 2000
+        assert tracemalloc.get_traced_memory()[1] < 8e6  # the observations alone are 32 MB
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_run_directory_alone_imports_nothing(capsys, monkeypatch):

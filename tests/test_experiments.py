@@ -2,28 +2,33 @@
 
 import math
 from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import toys
-from closer_look.agreement import Agreement
-from closer_look.study import policy_gradient
-from closer_look.true_returns import Episodes
 from helpers import RAW, command, contents, refusal, table, train
 
 import ppo_clip
 import trpo
-from closer_look import gradients, landscape, load, study, true_returns, values
+from closer_look import gradients, landscape, load, values
+from closer_look.experiments import batches, true_returns
+from closer_look.experiments.agreement import Agreement
+from closer_look.experiments.maths import policy_gradient
+from closer_look.experiments.true_returns import Episodes
 
-GAMMA = {"gamma": 0.9, "anneal_gamma": False}
+GAMMA = {"gamma": 0.9}
 
 
 def bandit(script, **settings):
     """The untrained agent: μ = 0 and σ = 1, and a critic that is exactly right."""
     run = train(script, **{"env": "Bandit-v0", "init_log_std": 0, "keep_every": 1, "num_envs": 32} | RAW | settings)
     trained = load(run / "checkpoints" / "0000000000.pt")
+    for name, parameter in trained.agent.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.zeros_(parameter)
     torch.nn.init.constant_(trained.agent.critic[-1].bias, 10)
     return trained
 
@@ -31,7 +36,7 @@ def bandit(script, **settings):
 @pytest.fixture(autouse=True)
 def few_envs(monkeypatch):
     monkeypatch.setattr(true_returns, "ENVS", 4)
-    monkeypatch.setattr(study, "ENVS", 4)
+    monkeypatch.setattr(batches, "ENVS", 4)
 
 
 def test_agreement_of_known_vectors():
@@ -64,7 +69,7 @@ class HiddenSign(toys.Bandit):
 
 
 def test_estimates_share_no_episode(monkeypatch):
-    monkeypatch.setattr(study, "ENVS", 1)
+    monkeypatch.setattr(batches, "ENVS", 1)
     env = toys.register(HiddenSign, limit=5000)
     trained = load(train(ppo_clip, env=env, gamma=0, num_envs=1, num_steps=64, init_log_std=0, **RAW))
     rows = gradients.measure(trained, Namespace(samples=128, reference_samples=128, workers=1))
@@ -103,18 +108,14 @@ def test_a_perfect_critic_scores_the_returns_own_noise_and_beats_no_baseline():
     assert cosines["none"] < 0.7 and min(cosines["agent's critic"], cosines["fitted critic"]) > 0.85
 
 
-def test_a_checkpoint_is_studied_at_the_discount_that_it_had_reached():
-    run = train(ppo_clip, gamma=0.6, keep_every=1)
-    found = [load(path).args for path in sorted(run.glob("checkpoints/*"))]
-    assert [args.gamma for args in found] == pytest.approx([0.6, 0.7, 0.8, 0.8])
-    assert not any(args.anneal_gamma for args in found)
+def test_a_finished_run_is_studied_at_its_last_update():
     assert load(train(ppo_clip, total_timesteps=100)).progress == 0.64
-    assert load(train(trpo, gamma=0.6, estimator="vine")).args.gamma == 0.6
 
 
 def test_true_returns_roll_on_past_the_time_limit():
     trained = load(train(ppo_clip, env=toys.register(limit=7, ends=lambda t: (False, False)), **GAMMA, **RAW))
-    with (episodes := Episodes(trained, 1)).rollout:
+    with ExitStack() as cleanup:
+        episodes = Episodes(trained, 1, cleanup)
         batch = episodes.collect()
         assert all(len(b.obs) == 64 and b.last[15::16].all() for b in episodes.batches())
     assert batch.obs.unique().tolist() == list(range(7)) and batch.last.equal(batch.obs[:, 0] == 6)
@@ -123,7 +124,8 @@ def test_true_returns_roll_on_past_the_time_limit():
 
 def test_an_env_that_truncates_itself_gives_unbiased_returns_or_none(capsys):
     env = toys.register(ends=lambda t: (np.random.random() < 0.02, t >= 50))
-    with (episodes := Episodes(load(train(ppo_clip, env=env, **GAMMA, **RAW)), 1)).rollout:
+    with ExitStack() as cleanup:
+        episodes = Episodes(load(train(ppo_clip, env=env, **GAMMA, **RAW)), 1, cleanup)
         assert torch.cat([episodes.collect().returns for _ in range(8)]).mean().item() == pytest.approx(
             1 / (1 - 0.9 * 0.98), abs=0.4
         )

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from torch.distributions import Categorical, Independent, Normal, kl_divergence
+from torch.distributions import Categorical, Independent, Normal
 
-from common import Gaussian, Normalizer, gae, kl
+from common import Normalizer, gae, kl
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -36,30 +36,10 @@ def test_kl_is_from_old_to_new():
     assert kl(old, new).item() == pytest.approx(3 * (np.log(2) + 2 / 8 - 0.5))
 
 
-@pytest.mark.parametrize("log_std_shape", [(3,), (5, 3)])
-def test_gaussian_agrees_with_torch(log_std_shape):
-    torch.manual_seed(0)
-    old, new = (Gaussian(torch.randn(5, 3), torch.randn(log_std_shape)) for _ in range(2))
-    torch_old, torch_new = (Independent(Normal(pi.mu, pi.log_std.exp()), 1) for pi in (old, new))
-    actions = old.sample([2])
-    torch.testing.assert_close(new.log_prob(actions), torch_new.log_prob(actions))
-    torch.testing.assert_close(new.entropy(), torch_new.entropy())
-    torch.testing.assert_close(new.mode, torch_new.mode)
-    torch.testing.assert_close(kl(old, new), kl_divergence(torch_old, torch_new))
-
-
-def test_gaussian_draws_independent_noise_of_size_sigma():
-    torch.manual_seed(0)
-    mu, std = torch.tensor([[1.0, -2.0], [0.0, 3.0]], requires_grad=True), torch.tensor([0.5, 2.0])
-    actions = Gaussian(mu, std.log()).sample([50_000])
-    assert not actions.requires_grad
-    noise = ((actions - mu.detach()) / std).flatten(1)
-    np.testing.assert_allclose(noise.mean(0), 0, atol=0.02)
-    np.testing.assert_allclose(noise.T.cov(), np.eye(4), atol=0.02)
-
-
 def test_kl_survives_underflow():
     old, new = (Categorical(logits=torch.tensor([0.0, x])) for x in (-100.0, -110.0))
+    assert kl(old, new).item() == pytest.approx(0, abs=1e-30)
+    old, new = (Independent(Categorical(logits=pi.logits.expand(3, 2)), 1) for pi in (old, new))
     assert kl(old, new).item() == pytest.approx(0, abs=1e-30)
 
 
@@ -70,9 +50,3 @@ def test_normalizer_matches_numpy_on_all_rows():
         normalize.update(part)
     np.testing.assert_allclose(normalize(x), (x - x.mean(0)) / x.std(0), atol=1e-5)
     assert normalize(np.zeros((1, 2))).tolist() == [[-10, -10]]
-
-
-def test_many_inputs_are_shrunk_to_the_norm_of_32():
-    x, normalize = np.random.default_rng(0).normal(size=(100, 200)), Normalizer()
-    normalize.update(x)
-    assert normalize(x).square().sum(1).mean().item() == pytest.approx(32)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import column, command, refusal, train
+from helpers import column, command, interrupt, refusal, train
 
 import ppo_clip
 import trpo
@@ -30,3 +30,29 @@ def test_the_command_takes_any_column_and_a_run_cut_off_in_mid_line():
     assert "losses/entropy" in refusal("closer_look.plot", run, "--y", "nothing")
     assert "nowhere" in refusal("closer_look.plot", "nowhere")
     assert "--out" in refusal("closer_look.plot", run, "--out", "a.txt")
+
+
+def legend(*runs, labels=None):
+    (ax,) = plot.draw(plot.read_curves(runs, "global_step", "losses/kl", labels)).axes
+    return [line.get_label() for line in ax.lines]
+
+
+def test_a_run_that_stopped_early_is_not_counted_for_the_whole_line(monkeypatch):
+    interrupt(ppo_clip, monkeypatch, after=128, total_timesteps=640, seed=2, run_dir="stopped")
+    assert legend(train(ppo_clip, total_timesteps=640), Path("stopped")) == ["ppo_clip (1 to 2)"]
+
+
+def test_labels_are_given_or_kept_short(capsys):
+    runs = train(ppo_clip), train(ppo_clip, paper=True)
+    assert legend(*runs, labels=["ours", "paper"]) == ["ours (1)", "paper (1)"]
+    short = legend(*runs)
+    assert len(set(short)) == 2 and max(map(len, short)) < 40
+    assert "#2 is ppo_clip paper=True" in capsys.readouterr().out
+    assert "--labels" in refusal("closer_look.plot", *runs, "--labels", "one")
+
+
+def test_files_with_a_byte_order_mark():
+    run = train(ppo_clip)
+    for name in "progress.csv", "config.json":
+        (run / name).write_text((run / name).read_text(), "utf-8-sig", newline="\r\n")
+    assert legend(run) == ["ppo_clip (1)"]

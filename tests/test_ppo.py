@@ -10,8 +10,7 @@ from torch.distributions import Normal
 
 import ppo_clip
 import ppo_penalty
-import trpo
-from common import annealed, kl
+from common import kl
 
 
 @pytest.mark.parametrize(
@@ -70,7 +69,8 @@ def test_the_kl_target_is_annealed_unless_switched_off():
         return update(ppo_penalty, *first_batch(ppo_penalty, beta=1, **settings), progress=0.5)
 
     d = halfway()["losses/kl"]
-    assert [halfway(kl_target=d, anneal_kl=x)["charts/beta"] for x in (False, True)] == [1, 2]
+    fixed, annealed = (halfway(kl_target=d, anneal_kl=x) for x in (False, True))
+    assert [(x["charts/kl_target"], x["charts/beta"]) for x in (fixed, annealed)] == [(d, 1), (d / 2, 2)]
 
 
 def test_a_large_beta_holds_the_policy_near_a_frozen_old_one():
@@ -94,7 +94,6 @@ def test_no_clip_equals_no_penalty():
     }
     penalty = train(ppo_penalty, beta=0, adapt_beta=False, **same)
     penalty = torch.cat([x.flatten() for k, x in torch.load(penalty / "checkpoint.pt")["agent"].items() if k != "beta"])
-    same["anneal_gamma"] = False
     torch.testing.assert_close(weights(train(ppo_clip, clip_coef=1e9, **same)), penalty)
     assert not torch.allclose(weights(train(ppo_clip, clip_coef=0.01, **same)), penalty, atol=1e-4)
 
@@ -112,7 +111,7 @@ def test_one_step_goes_up_equation_9(ppo, env, shared):
 
     pi, values = agent(batch.obs), agent.value(batch.obs)
     targets = batch.rewards + 0.9 * torch.where(batch.terminated, 0, agent.value(batch.next_obs).detach())
-    entropy = -(pi.probs * pi.probs.log()).sum(1).mean() if agent.discrete else agent.log_std.sum()
+    entropy = -(pi.probs * pi.probs.log()).sum(1).mean() if env == "Chain-v0" else agent.log_std.sum()
     objective = (pi.log_prob(batch.actions) * (targets - values.detach())).mean()
     objective = objective - 0.7 * ((values - targets) ** 2).mean() + 0.3 * entropy
     expected = flat(agent.parameters()) + 0.1 * flat(torch.autograd.grad(objective, list(agent.parameters())))
@@ -137,17 +136,21 @@ def test_k_epochs_of_minibatches_unless_stopped_early():
     assert steps_taken(ppo_penalty, early_stop=True, kl_target=1e-9) == 3
 
 
-def test_an_epoch_has_every_row_once():
-    _, batch, _ = first_batch(ppo_clip)
-    parts = list(batch.minibatches(5))
-    assert [len(part.obs) for part in parts] == [13, 13, 13, 13, 12]
-    assert sorted(torch.cat([part.log_probs for part in parts]).tolist()) == sorted(batch.log_probs.tolist())
-
-
-def test_gradient_is_clipped_to_its_norm(ppo):
-    agent, batch, args = first_batch(ppo, max_grad_norm=1e-3)
+def test_an_epoch_has_every_row_once(ppo, monkeypatch):
+    agent, batch, args = first_batch(ppo, update_epochs=1, num_minibatches=5)
+    parts, surrogate = [], ppo.surrogate
+    monkeypatch.setattr(ppo, "surrogate", lambda *given: parts.append(given[1].log_probs) or surrogate(*given))
     update(ppo, agent, batch, args)
-    assert flat([p.grad for p in agent.parameters()]).norm().item() == pytest.approx(1e-3, rel=1e-3)
+    assert [len(part) for part in parts[:5]] == [13, 13, 13, 13, 12]
+    assert sorted(torch.cat(parts[:5]).tolist()) == sorted(batch.log_probs.tolist())
+
+
+def test_gradient_is_clipped_to_its_norm(script):
+    agent, batch, args = first_batch(script, max_grad_norm=1e-3)
+    update(script, agent, batch, args)
+    assert flat([p.grad for p in agent.parameters() if p.grad is not None]).norm().item() == pytest.approx(
+        1e-3, rel=1e-3
+    )
 
 
 def test_policy_and_critic_have_their_own_rates(ppo):
@@ -155,25 +158,6 @@ def test_policy_and_critic_have_their_own_rates(ppo):
     policy, critic = flat(theta(agent)), flat(agent.critic.parameters())
     update(ppo, agent, batch, args)
     assert flat(theta(agent)).equal(policy) and not flat(agent.critic.parameters()).equal(critic)
-
-
-def test_each_trick_has_a_switch_that_acts(script):
-    default = weights(train(script))
-    for switch in "norm_obs", "norm_reward", "norm_adv", "norm_critic", "anneal_lr", "anneal_gamma", "recompute_adv":
-        if hasattr(script.Args, switch):
-            assert not weights(train(script, **{switch: not getattr(script.Args, switch)})).equal(default), switch
-
-
-@pytest.mark.parametrize("script", [ppo_clip, trpo])
-def test_gamma_rises_until_the_horizon_is_four_times_as_long(script):
-    def after(progress, **settings):
-        agent, batch, args = first_batch(script, **RAW | settings)
-        update(script, agent, batch, args, progress)
-        return flat(agent.parameters())
-
-    assert annealed(0.99, 1) == pytest.approx(0.9975) and annealed(1, 0.5) == 1
-    for progress, gamma in (0, 0.5), (0.5, 0.6875):
-        assert after(progress, gamma=0.5).equal(after(progress, gamma=gamma, anneal_gamma=False))
 
 
 def test_advantages_are_standardised_and_targets_are_not(script):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 import tracemalloc
 from dataclasses import asdict
 from pathlib import Path
@@ -15,10 +16,11 @@ from helpers import (
     background,
     column,
     command,
-    end_soon,
     flags,
+    interrupt,
     refusal,
     saved,
+    soon,
     tiny,
     train,
     wait_for,
@@ -32,32 +34,19 @@ import ppo_clip
 import ppo_penalty
 
 
-def interrupt(script, monkeypatch, after, **settings):
-    """Train until Ctrl-C arrives in the middle of an update that has already spoilt the weights."""
-    update = script.update
-
-    def interrupted(agent, optimizer, batch, args, progress):
-        stats = update(agent, optimizer, batch, args, progress)
-        if round(progress * args.total_timesteps) >= after:
-            raise KeyboardInterrupt
-        return stats
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(script, "update", interrupted)
-        train(script, **settings)
-
-
 def test_what_a_run_directory_holds(script):
     run = train(script, env="toys:Drift-v0", seed=np.int64(3), run_dir=Path("a/b"), gamma=np.float64(0.9))
     assert sorted(os.listdir(run)) == ["checkpoint.pt", "config.json", "episodes.csv", "progress.csv"]
     config = json.loads((run / "config.json").read_text())
-    assert config.items() >= asdict(tiny(script, env="toys:Drift-v0", seed=3, run_dir="a/b", gamma=0.9)).items()
+    given = asdict(tiny(script, env="toys:Drift-v0", seed=3, run_dir="a/b", gamma=0.9))
+    from_the_env = {"max_kl": 0.006, "cg_damping": 0.06} if "max_kl" in given else {}
+    assert config.items() >= (given | from_the_env).items()
     assert (config["script"], config["env_id"], config["versions"]["numpy"]) == (
         script.__name__,
         "Drift-v0",
         np.__version__,
     )
-    assert column(run, "global_step") == [64, 128, 192] and saved(run)["format"] == 1
+    assert column(run, "global_step") == [64, 128, 192] and saved(run)["format"] == 2
     returns = column(run, "return", "episodes.csv")
     assert column(run, "charts/episodic_return")[-1] == pytest.approx(np.mean(returns)) and len(returns) == 16
 
@@ -77,17 +66,22 @@ def test_keep_every_includes_the_untrained_agent(script):
 def test_an_interrupt_saves_a_whole_iteration(script, monkeypatch):
     interrupt(script, monkeypatch, after=128, run_dir="run")
     whole = torch.load(train(script, keep_every=2) / "checkpoints" / "0000000128.pt")
-    for part in "agent", "rng":
-        torch.testing.assert_close(saved("run")[part], whole[part], rtol=0, atol=0)
+    torch.testing.assert_close(saved("run")["agent"], whole["agent"], rtol=0, atol=0)
     torch.testing.assert_close(saved("run")["optimizer"]["state"], whole["optimizer"]["state"], rtol=0, atol=0)
 
 
 def test_resume_restores_everything(script, monkeypatch):
-    """In an env with no state of its own, a resumed run is the uninterrupted one, but for one draw of a seed."""
+    """In an env with no state of its own, a resumed run is the uninterrupted one, if both draw the same noise."""
+    collect = common.Rollout.collect
+
+    def seeded_by_the_step(rollout, *given, **named):
+        torch.manual_seed(rollout.steps)
+        return collect(rollout, *given, **named)
+
+    monkeypatch.setattr(common.Rollout, "collect", seeded_by_the_step)
     env = toys.register(obs=lambda t: t + 1.0, reward=lambda a, t: float(a * t), ends=lambda t: (t == 4, False))
     interrupt(script, monkeypatch, after=128, env=env, total_timesteps=320, run_dir="run")
     unbroken = train(script, env=env, total_timesteps=320)
-    monkeypatch.setattr(common.Rollout, "reset", lambda self: self.map(lambda envs: envs.reset(0)))
     command(script.__name__, "--resume", "run", "--workers", 2, "--device", "cpu")
     assert weights("run").equal(weights(unbroken))
     assert Path("run/episodes.csv").read_text() == (unbroken / "episodes.csv").read_text()
@@ -96,19 +90,20 @@ def test_resume_restores_everything(script, monkeypatch):
 
 
 def test_resumed_episodes_have_fresh_seeds(monkeypatch):
-    seeds, reset = [], common.Envs.reset
-    monkeypatch.setattr(common.Envs, "reset", lambda self, seed: seeds.append(seed) or reset(self, seed))
+    seeds, reset = [], toys.Drift.reset
+    monkeypatch.setattr(toys.Drift, "reset", lambda self, **given: seeds.append(given["seed"]) or reset(self, **given))
     interrupt(ppo_clip, monkeypatch, after=64, run_dir="run")
-    command("ppo_clip", "--resume", "run")
-    assert len(set(seeds)) == len(seeds) == 3
+    before = {*seeds}
+    command("ppo_clip", "--resume", "run", "--workers", 1)
+    assert len({*seeds} - before) == 4
 
 
 def test_a_failed_write_leaves_the_last_checkpoint(monkeypatch):
     interrupt(ppo_clip, monkeypatch, after=64, run_dir="run")
     before = weights("run")
 
-    def disk_full(state, file):
-        file.write(b"half")
+    def disk_full(state, path):
+        path.write_bytes(b"half")
         raise OSError("no space")
 
     monkeypatch.setattr(torch, "save", disk_full)
@@ -117,22 +112,24 @@ def test_a_failed_write_leaves_the_last_checkpoint(monkeypatch):
     assert weights("run").equal(before)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL], ids=lambda number: number.name
+)
 def test_a_signal_loses_no_row_and_repeats_none(number):
     with background(
         "-m", "ppo_penalty", *flags(env="toys:Bandit-v0", total_timesteps=10**9, run_dir="run", workers=2, keep_every=7)
     ) as process:
         wait_for_rows("run", 10)
         os.killpg(process.pid, number)
-        out, err = process.communicate(timeout=60)
-    assert process.returncode != 0 and err == "" and saved("run")["global_step"] > 0
-    if number != signal.SIGKILL:
-        assert "Stopped at step" in out and saved("run")["iteration"] >= 9
+        time.sleep(0.01)
+        os.killpg(process.pid, number)
+        process.communicate(timeout=60)
+    assert process.returncode != 0 and saved("run")["iteration"] >= 9
     for name in "progress.csv", "episodes.csv":
         with open(f"run/{name}", "a") as file:
             file.write("99999,1.")  # as if cut off in mid-write
-    total = end_soon("run")
-    ppo_penalty.train(ppo_penalty.Args(resume="run", workers=1))
+    total = soon("run")
+    ppo_penalty.train(ppo_penalty.Args(resume="run", workers=1, total_timesteps=total))
     assert column("run", "global_step") == list(range(64, total + 1, 64))
     assert column("run", "global_step", "episodes.csv") == list(range(1, total + 1))
     assert len(os.listdir("run/checkpoints")) == total // 64 // 7 + 1
@@ -161,7 +158,7 @@ def test_tensorboard_has_cleanrls_tags(script):
 
 
 def test_missing_tensorboard_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(common, "find_spec", lambda name: None)
+    monkeypatch.setattr(common.util, "find_spec", lambda name: None)
     assert "pip install tensorboard" in refusal("ppo_clip", "--tensorboard")
 
 

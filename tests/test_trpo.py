@@ -1,4 +1,5 @@
 import copy
+import json
 import math
 from dataclasses import replace
 
@@ -6,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 import toys
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiBinary
 from helpers import RAW, column, first_batch, flat, saved, theta, train, update, weights
 from torch.func import functional_call
 
 import trpo
 from common import kl
 
-EXACT = {"actor_size": 2, "cg_damping": 0, "num_steps": 32, "scale_kl": False}
+EXACT = {"actor_size": 2, "cg_damping": 0, "num_steps": 32}
 
 
 def in_float64(env, **settings):
@@ -133,12 +134,20 @@ def test_delta_stays_whole_without_annealing():
     assert update(trpo, agent, batch, args, 0.75)["losses/kl"] == pytest.approx(1e-6, rel=0.05)
 
 
-@pytest.mark.parametrize("actions, dimensions", [(Box(-1, 1, (2, 3)), 6), (Discrete(5), 1)])
-def test_delta_and_the_damping_are_per_action_dimension(actions, dimensions):
+@pytest.mark.parametrize("actions, dimensions", [(Box(-1, 1, (2, 3)), 6), (Discrete(5), 1), (MultiBinary(4), 4)])
+def test_the_default_delta_and_damping_follow_the_env_and_are_printed_and_saved(actions, dimensions, capsys):
     env = toys.register(reward=lambda a, t: float(np.sum(a)), actions=actions)
-    scaled = train(trpo, env=env, max_kl=2**-7, cg_damping=2**-4)
-    by_hand = train(trpo, env=env, max_kl=dimensions * 2**-7, cg_damping=dimensions * 2**-4, scale_kl=False)
-    torch.testing.assert_close(weights(scaled), weights(by_hand))
+    run = train(trpo, env=env)
+    args = json.loads((run / "config.json").read_text())
+    assert (args["max_kl"], args["cg_damping"]) == pytest.approx((0.006 * dimensions, 0.06 * dimensions))
+    assert f"--max-kl {args['max_kl']} --cg-damping {args['cg_damping']}" in capsys.readouterr().out
+    assert weights(run).equal(weights(train(trpo, env=env, max_kl=args["max_kl"], cg_damping=args["cg_damping"])))
+
+
+def test_a_given_delta_is_the_bound_and_its_annealed_value_is_logged():
+    run = train(trpo, env="Hopper-v4", max_kl=0.01, cg_damping=1e-3, total_timesteps=256)
+    shares = np.divide(column(run, "losses/kl"), bounds := column(run, "charts/max_kl"))
+    assert bounds == pytest.approx([0.01, 0.0075, 0.005, 0.0025]) and 0.3 < shares.min() <= shares.max() <= 1
 
 
 def test_vanilla_step_is_reinforce_scaled_to_the_ball():

@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import socket
@@ -13,10 +14,10 @@ from helpers import (
     ROOT,
     background,
     column,
-    end_soon,
     flags,
     python,
     saved,
+    soon,
     started,
     train,
     wait_for,
@@ -27,6 +28,7 @@ from helpers import (
 import ppo_clip
 import ppo_penalty
 import trpo
+from common import RunError
 
 
 @pytest.mark.parametrize("env", ["Hopper-v4", "CartPole-v1"])
@@ -62,12 +64,15 @@ def test_a_renamed_copy_runs_with_only_common_beside_it_and_makes_no_noise(scrip
     assert done.stderr == "" and done.stdout.isascii() and "\r" not in done.stdout
     assert done.stdout.splitlines()[-1].endswith(f"runs/{run.name}") and "steps/s" in done.stdout
     assert sorted(os.listdir()) == ["common.py", "mine.py", "runs"]
+    python("-B", "mine.py", "--resume", run, "--total-timesteps", 256, env=os.environ | {"PYTHONPATH": ""})
+    assert column(run, "global_step") == [64, 128, 192, 256]
 
 
-def test_a_workers_exception_arrives_with_its_traceback(monkeypatch):
+def test_a_workers_exception_prints_its_traceback(monkeypatch, capfd):
     monkeypatch.setenv("LEARNER_PID", str(os.getpid()))
-    with pytest.raises(RuntimeError, match=r"(?s)in fails_in_workers.*ValueError: the toy broke"):
+    with pytest.raises(RunError, match="lost a worker"):
         train(ppo_clip, env=toys.register(reward=toys.fails_in_workers), workers=2)
+    assert re.search(r"(?s)in fails_in_workers.*ValueError: the toy broke", capfd.readouterr().err)
 
 
 def test_an_env_may_start_processes_of_its_own():
@@ -81,8 +86,8 @@ def test_an_env_may_start_processes_of_its_own():
 
 
 def test_a_killed_worker_is_an_error_and_not_a_hang():
-    with pytest.raises(RuntimeError, match="lost a worker"), started(ppo_clip, workers=3) as (agent, rollout, _):
-        next(iter(rollout.workers.values())).kill()
+    with pytest.raises(RunError, match="lost a worker"), started(ppo_clip, workers=3) as (agent, rollout, _):
+        multiprocessing.active_children()[0].kill()
         rollout.collect(agent, 4)
 
 
@@ -137,9 +142,7 @@ def test_a_lost_rank_ends_the_job_and_two_ranks_resume_it():
         psutil.Process(nodes[1].pid).children()[0].send_signal(signal.SIGKILL)
         assert all(node.wait(timeout=120) != 0 for node in nodes)
         assert saved("run")["global_step"] > 0
-        total = end_soon("run")
-        assert [node.wait(timeout=120) for node in two_nodes(stack, ROOT / "ppo_penalty.py", "--resume", "run")] == [
-            0,
-            0,
-        ]
+        total = soon("run")
+        nodes = two_nodes(stack, ROOT / "ppo_penalty.py", "--resume", "run", "--total-timesteps", total)
+        assert [node.wait(timeout=120) for node in nodes] == [0, 0]
     assert column("run", "global_step") == list(range(64, total + 1, 64))

@@ -1,6 +1,8 @@
 """Tiny envs whose right answers are known. Importing this registers them, so "toys:Bandit-v0" works."""
 
 import os
+import uuid
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -123,4 +125,20 @@ class Homing(gym.Env):
         return self.see(self.position, self.n), self.earn(-abs(self.position).sum(), self.n), False, False, {}
 
 
-gym.register("Homing2-v0", Homing, max_episode_steps=20)
+class Marked(Drift):
+    """It has a file open-* until it is closed, and fails once there is a file named break."""
+
+    def __init__(self):
+        super().__init__()
+        self.mark = Path(f"open-{uuid.uuid4()}")
+        self.mark.touch()
+
+    def step(self, action):
+        assert not Path("break").exists()
+        return super().step(action)
+
+    def close(self):
+        self.mark.rename(self.mark.name.replace("open", "closed"))
+
+
+gym.register("Marked-v0", Marked, max_episode_steps=10)

@@ -12,6 +12,7 @@ def report(path: Path, caption: str, header: list[str], rows: list[list[str]]) -
     """Print a Markdown table, and write it to `path`."""
     table = markdown(header, rows)
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "gymnasium", "mujoco"))
-    text = f"{caption}\n\n{table}\n\n{WORKERS} {platform.machine()} cores, Python {platform.python_version()}, {versions}\n"
+    machine = f"{WORKERS} {platform.machine()} cores, Python {platform.python_version()}, {versions}"
+    text = f"{caption}\n\n{table}\n\n{machine}\n"
     path.write_text(text)
     print(f"{text}\nThe results are in {path.parent}")

@@ -99,12 +99,12 @@ def main(options: argparse.Namespace) -> None:
     require(len({entry.digest for entry in entries}) == len(entries), "--scripts has the same code and flags twice")
     envs, seeds = list(dict.fromkeys(options.envs)), list(dict.fromkeys(options.seeds))
     runs = list(product(entries, envs, seeds))
-    reused = [run for entry, *rest in runs if (run := entry.run_dir(out, *rest, steps)).exists()]
+    reused = [path for entry, env, seed in runs if (path := entry.run_dir(out, env, seed, steps)).exists()]
     print(f"Reusing {len(reused)} of {len(runs)} runs, whose code and flags have not changed", *reused, sep="\n  ")
 
     pool = ThreadPoolExecutor(options.jobs)
     try:
-        futures = [pool.submit(score, out, *run, steps) for run in runs]
+        futures = [pool.submit(score, out, entry, env, seed, steps) for entry, env, seed in runs]
         with progress_bar(len(runs), "returns", "run") as bar:
             for _ in as_completed(futures):
                 bar.update()
