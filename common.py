@@ -106,7 +106,7 @@ class Rollout:
         own, *others = (share.tolist() for share in np.array_split(rows, min(workers, len(rows))))
         self.pipes = [self.start_worker(cleanup) for _ in others]  # first: an env's threads would not survive a fork
         self.envs = {i: (env := make_env(env_id, args.env_kwargs or {}, cleanup)) for i in own}
-        self.spec, self.action_space = gym.registry.get(env.unwrapped.spec.id), env.action_space
+        self.spec, self.action_space = gym.registry.get(env.unwrapped.spec.id, env_id), env.action_space
         for pipe, share in zip(self.pipes, others, strict=True):
             pipe.send(cloudpickle.dumps((self.spec, args, share)))
         self.obs = np.zeros((args.num_envs, *env.observation_space.shape))  # where each env has got to
@@ -376,5 +376,5 @@ class Run:
         torch.save(self.state, self.dir / "checkpoint.tmp")
         with open(self.dir / "checkpoint.tmp", "r+b") as file:
             os.fsync(file)
-        with suppress(PermissionError if self.rollout.steps < self.args.total_timesteps else ()):  # Windows: in use
-            os.replace(file.name, self.dir / "checkpoint.pt")  # atomic. If it fails, the next save makes up for it.
+        with suppress(PermissionError) if self.rollout.steps < self.args.total_timesteps else suppress():
+            os.replace(file.name, self.dir / "checkpoint.pt")  # atomic. On Windows a reader can block it for a while.

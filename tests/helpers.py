@@ -18,7 +18,8 @@ import common
 from closer_look.script import load_script
 
 ROOT = Path(__file__).parent.parent
-ENVIRON = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), "PYTHONUNBUFFERED": "1"}
+PATH = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.getenv("PYTHONPATH")]))
+ENVIRON = os.environ | {"PYTHONPATH": PATH, "PYTHONUNBUFFERED": "1"}
 TINY = {"env": "Drift-v0", "num_envs": 4, "num_steps": 16, "total_timesteps": 192, "workers": 1}
 TINY |= {"update_epochs": 2, "num_minibatches": 2, "actor_size": 8, "critic_size": 8}
 RAW = {"norm_obs": False, "norm_reward": False, "norm_adv": False}

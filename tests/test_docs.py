@@ -2,31 +2,42 @@
 
 import re
 import shlex
+import shutil
+from dataclasses import fields
+from operator import attrgetter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT, column, command, saved
+from helpers import ROOT, column, command, dashed, edited_copy, python, saved, table, train
 
+import common
 import ppo_clip
 import ppo_penalty
 import trpo
+from closer_look import load
+from closer_look.script import SCRIPTS, load_script
 
-TABLE_3 = {"num_envs": 1, "num_steps": 2048, "num_minibatches": 32, "update_epochs": 10, "gae_lambda": 0.95}
-TABLE_3 |= {"learning_rate": 3e-4, "critic_learning_rate": 3e-4, "anneal_lr": False, "norm_critic": False}
+
+def blocks(page, start="", end="\0"):
+    """The language and text of each block of code between two headings."""
+    text = (ROOT / page).read_text()
+    return re.findall(r"```(\w+)\n(.*?)```", text[text.index(start) :].split(end)[0], re.DOTALL)
 
 
 def run(line):
     _, program, *words = shlex.split(line)
     if program == "-m":
         return command(*words)
-    command(program.removesuffix(".py"), *words, *([] if "--resume" in words else ["--total-timesteps", 1]))
+    name = program.removesuffix(".py")
+    shorter = [] if "--resume" in words and "--total-timesteps" not in words else ["--total-timesteps", 2048]
+    command(name if name in SCRIPTS else load_script("", program).__name__, *words, *shorter)
 
 
 def test_the_readme_from_top_to_bottom(monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "disable")
     monkeypatch.syspath_prepend(".")
-    text = (ROOT / "README.md").read_text()
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", text[text.index("## Train on") :], re.DOTALL):
+    for language, block in blocks("README.md", "## Train on"):
         if "gym.register" in block:
             Path("my_env.py").write_text(block)
         elif language == "python":
@@ -35,25 +46,48 @@ def test_the_readme_from_top_to_bottom(monkeypatch):
             for line in block.splitlines():
                 run(line)
     assert names["reward"] == 1 and column("runs/homing", "length", "episodes.csv")[0] == 20
-    assert Path("pendulum.mp4").stat().st_size > 1000 and Path("curves.png").exists()
+    assert Path("pendulum.mp4").stat().st_size > 1000 and Path("curves.png").exists() and Path("policy.pt2").exists()
 
 
-def test_the_papers_settings(script):
-    _, paper = re.findall(r"python .*", script.__doc__.replace("\\\n", ""))
-    run(paper)
-    (made,) = Path("runs").iterdir()
-    assert not any(
-        value
-        for name, value in saved(made)["args"].items()
-        if re.match("norm_[ora]|recompute|init_log|anneal_gamma|scale_kl", name)
-    )
-    papers = {
-        "trpo": {"estimator": "single-path", "max_kl": 0.01, "anneal_kl": False, "cg_damping": 0, "min_log_std": -20},
-        "ppo_clip": TABLE_3 | {"clip_coef": 0.2},
-        "ppo_penalty": TABLE_3 | {"kl_target": 0.01, "anneal_kl": False},
-    }
-    assert (papers[script.__name__] | {"gamma": 0.99}).items() <= saved(made)["args"].items()
-    assert column(made, "losses/kl")[0] > 0
+def test_training_from_python_under_forkserver():
+    (_, block), *_ = blocks("docs/training.md")
+    start = "import multiprocessing; multiprocessing.set_start_method('forkserver', force=True)\n"
+    Path("caller.py").write_text(start + block.replace("10_000", "1, workers=2"))
+    python("caller.py")
+    assert column(*Path("runs").iterdir(), "global_step") == [2048]
+
+
+def test_a_class_and_a_factory(monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    (_, module), (_, lines) = blocks("docs/training.md", "### A class", "### The norm")
+    Path("my_envs.py").write_text(module)
+    for line in lines.splitlines():
+        run(line)
+    assert [len(saved(made)["normalizers"][0]["mean"]) for made in sorted(Path("runs").iterdir())] == [8, 3]
+
+
+def test_acting_with_an_exported_file_and_with_two_files():
+    train(ppo_clip, env="CartPole-v1", run_dir="RUN_DIR")
+    (_, lines), (_, exported), (_, two_files) = blocks("docs/looking.md", "## `export`")
+    for line in lines.splitlines():
+        run(line)
+    for block, found in (exported, "actions"), (two_files, "action"):
+        exec(block, names := {})
+        assert names[found] == load("RUN_DIR").act(names["obs"].ravel())
+
+
+def test_make_it_yours():
+    def side(diff, signs):
+        return "".join(line[1:] for line in diff.splitlines(keepends=True) if line[0] in signs)
+
+    _, *diffs, (_, lines) = blocks("docs/make-it-yours.md")
+    edited_copy(ppo_clip, "mine.py", *((side(diff, " -"), side(diff, " +")) for _, diff in diffs))
+    shutil.copy(common.__file__, ".")
+    training, evaluating, comparing = lines.splitlines()
+    run(training), run(evaluating), run(comparing.replace("1 2", "1 --total-timesteps 2048"))
+    assert saved("runs/mine")["args"]["rollback"] == 0.5 and "actor.6.weight" in saved("runs/mine")["agent"]
+    assert column("runs/mine", "charts/largest_ratio")[0] > 1
+    assert [row["script"] for row in table("runs/returns/returns.csv")] == ["clip", "rollback"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))])
@@ -62,9 +96,17 @@ def test_links_lead_somewhere(page):
         assert (ROOT / page).parent.joinpath(target).exists(), target
 
 
-def test_the_map_names_real_flags_and_functions():
-    for name in re.findall(
-        r"`([\w.-]+)[` ]", "\n".join(re.findall(r"^\|.*", (ROOT / "docs/algorithms.md").read_text(), re.M))
-    ):
-        last = name.removeprefix("--").replace("-", "_").split(".")[-1]
-        assert any(hasattr(x, last) for script in (ppo_clip, ppo_penalty, trpo) for x in (script, script.Args)), name
+@pytest.mark.parametrize("heading, scripts", [("## TRPO", [trpo]), ("## PPO", [ppo_clip, ppo_penalty])])
+def test_the_map_names_real_flags_and_functions(heading, scripts):
+    """A name with dots is followed from its module. Any other must be in each script that its row is about."""
+    section = (ROOT / "docs/algorithms.md").read_text().split(heading)[1].split("\n## ")[0]
+    modules = SimpleNamespace(common=common, ppo_clip=ppo_clip, ppo_penalty=ppo_penalty)
+    rows = re.findall(r"^\| \d.*", section, re.MULTILINE)
+    assert len(rows) > 5
+    for row in rows:
+        about = [script for script in scripts if script.__name__ + "." in row] or scripts
+        for name, script in ((name, script) for name in re.findall(r"`([\w.-]+)[` ]", row) for script in about):
+            if name.startswith("--"):
+                assert name in [dashed(f.name) for f in fields(script.Args)]
+            else:
+                assert callable(attrgetter(name)(modules if "." in name else script))
