@@ -12,7 +12,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, fields
 from importlib import import_module, util
 from pathlib import Path
@@ -376,5 +376,5 @@ class Run:
         torch.save(self.state, self.dir / "checkpoint.tmp")
         with open(self.dir / "checkpoint.tmp", "r+b") as file:
             os.fsync(file)
-        with suppress(PermissionError) if self.rollout.steps < self.args.total_timesteps else suppress():
+        with suppress(PermissionError) if self.rollout.steps < self.args.total_timesteps else nullcontext():
             os.replace(file.name, self.dir / "checkpoint.pt")  # atomic. On Windows a reader can block it for a while.
