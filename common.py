@@ -22,7 +22,7 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, kl_divergence
 
@@ -73,9 +73,10 @@ class Normalizer:
 
     def update(self, x: np.ndarray, clip: bool = True) -> None:
         mean, std = self.mean if self.count else np.median(x, 0).astype(float), np.sqrt(self.var)
-        if clip and not std.all():  # the median distance of those values that differ at all then stands in
-            std = np.where(std, std, np.ma.median(np.ma.masked_equal(abs(x - mean), 0), axis=0).filled(0))
-        shifts = (x - mean).clip(-10 * std, 10 * std) if clip else x - mean  # lest one wild value set the scale
+        if clip and not std.all():  # the median gap then stands in, of the values that differ, unless only one does
+            gaps = np.ma.masked_equal(abs(x - mean), 0)
+            std = np.where(std, std, np.ma.median(gaps, axis=0).filled(0) * (gaps.count(0) > 1))
+        shifts = (x - mean).clip(-10 * std, 10 * std) if clip else x - mean  # Not in the paper: no outliers.
         self.count += len(x)
         share, shift = len(x) / self.count, shifts.mean(0)
         var = (1 - share) * (self.var + share * shift**2) + share * shifts.var(0)
@@ -111,11 +112,10 @@ class Rollout:
             pipe.send(cloudpickle.dumps((self.spec, args, share)))
         self.obs = np.zeros((args.num_envs, *env.observation_space.shape))  # where each env has got to
         self.tally = dict.fromkeys(own, (0.0, 0))  # its episode's return and length so far
-        self.most = 2**28 // max(self.obs.size, 64 * args.num_envs)  # steps in each env that a batch may hold
-        require(args.num_steps <= self.most, f"--num-steps is over the limit of {self.most} for so many of this env")
-        self.episodes: list[tuple] = []  # the last step, return and length of those that are not yet logged
-        self.args, self.steps, self.frozen, self.largest_rewards = args, 0, False, np.zeros(6)
-        self.normalize, self.return_stats = Normalizer(), Normalizer()
+        self.max_steps = 2**28 // max(self.obs.size, 64 * args.num_envs)  # of each env, that a batch may hold
+        require(args.num_steps <= self.max_steps, f"--num-steps is over {self.max_steps}, the limit for these envs")
+        self.args, self.frozen, self.steps, self.episodes = args, False, 0, list[tuple]()  # those not yet logged
+        self.normalize, self.return_stats, self.largest_rewards = Normalizer(), Normalizer(), np.zeros(6)
         self.reset(0)
 
     def reset(self, round: int) -> None:
@@ -128,13 +128,13 @@ class Rollout:
 
     @torch.random.fork_rng(devices=[])
     def play(self, policy: nn.Module, normalize: Normalizer, seeds: list[int], at_least: int) -> list[np.ndarray]:
-        """Take a step for each seed in this process's envs. One stops if its episode ends after `at_least` steps."""
+        """Step this process's envs once per seed. Returns the columns t, s, a, r, s', terminated, ended, tally."""
         paths: dict[int, list] = {i: [] for i in self.envs}
         running, t, to_env = list(self.envs), 0, action_mapper(self.action_space)
         while running and t < len(seeds):
             # Every process draws all N actions from one seed and uses its own, so their number changes no bit.
             torch.default_generator.manual_seed(seeds[t])
-            actions = policy(normalize(self.obs).nan_to_num()).sample().numpy()
+            actions = policy(normalize(self.obs).nan_to_num()).sample().numpy()  # `collect` reports any NaN
             torch.default_generator.manual_seed(seeds[t] + 1 + running[0])  # other noise, for envs that draw on torch
             legal, t = to_env(actions), t + 1
             outcomes = {i: self.envs[i].step(legal[i]) for i in running}
@@ -143,40 +143,40 @@ class Rollout:
                 tally = self.tally[i][0] + reward, self.tally[i][1] + 1
                 paths[i].append((t, self.obs[i].copy(), actions[i], reward, next_obs, bool(terminated), ended, tally))
                 self.obs[i], self.tally[i] = (self.envs[i].reset()[0], (0.0, 0)) if ended else (next_obs, tally)
-                if ended and t >= at_least:
+                if ended and t >= at_least:  # only single path and vine have seeds left by then
                     running.remove(i)
         return [np.array(column) for column in zip(*(row for path in paths.values() for row in path), strict=True)]
 
     def collect(self, agent: nn.Module, steps: int, whole_episodes: bool = False) -> Batch:
         """Run `agent`, any module from observations to a distribution, for `steps` steps in each env."""
         args, normalize, old_agent = self.args, self.normalize, copy.deepcopy(agent).requires_grad_(False).eval().cpu()
-        seeds = torch.randint(2**32, [min(steps + 50_000, self.most) if whole_episodes else steps]).tolist()
+        seeds = torch.randint(2**32, [min(steps + 50_000, self.max_steps) if whole_episodes else steps]).tolist()
         shares = self.map(lambda share: share.play(old_agent, normalize, seeds, steps))
         t, obs, actions, rewards, next_obs, terminated, ended, tally = map(np.concatenate, zip(*shares, strict=True))
         last = ended | (t == len(seeds))
         require(not whole_episodes or ended[last].all(), f"an episode is over {len(seeds)} steps: set a time limit")
         for name, x in ("observation", obs), ("observation", next_obs), ("reward", rewards):
             require(np.isfinite(x).all(), f"the env returned a non-finite {name} after step {self.steps}")
-        in_time = enumerate(t.argsort(kind="stable"), self.steps + 1)
+        in_time = enumerate(t.argsort(kind="stable"), self.steps + 1)  # rows are env by env, but the log is by time
         self.episodes += [(step, float(tally[row, 0]), int(tally[row, 1])) for step, row in in_time if ended[row]]
         self.steps += len(t)
-        # Not in the paper: observations are standardised. The statistics stand still during a rollout,
+        # Not in the paper: observations are standardised, and clipped to ±10. The statistics stand still in a rollout,
         # so the batch holds exactly what the policy saw, and the ratio π_θ / π_θi starts at 1.
         s, next_s = normalize(obs), normalize(next_obs)
         if args.norm_obs and not self.frozen:
             normalize.update(obs)
         rewards = (self.rescale(rewards, ended) if args.norm_reward else rewards).astype(np.float32)
         s, a, *rest = (torch.as_tensor(x, device=args.device) for x in (s, actions, rewards, next_s, terminated, last))
-        return Batch(s, a, old_agent.to(args.device)(s).log_prob(a), old_agent, *rest)
+        return Batch(s, a, old_agent.to(args.device)(s).log_prob(a), old_agent, *rest)  # rest: rewards to last
 
     def rescale(self, rewards: np.ndarray, ended: np.ndarray) -> np.ndarray:
         """Not in the paper: divide rewards by the size of the discounted return, so that values are of order 1."""
-        # A reward over 1,000 times the sixth largest so far is dropped as a glitch. One that is real will recur.
+        # Not in the paper: a reward over 1,000 times the sixth largest so far is a glitch. A real one will recur.
         self.largest_rewards = np.sort(np.append(self.largest_rewards, abs(rewards)))[-6:]
         rewards = np.where(abs(rewards) / 1000 > (self.largest_rewards[0] or np.inf), 0, rewards)
         if not self.frozen:
             returns = rewards.copy()
-            for row in np.flatnonzero(~ended[:-1]):
+            for row in np.flatnonzero(~ended[:-1]):  # on into the next env's rows: T steps would understate a return
                 returns[row + 1] += self.args.gamma * returns[row]
             self.return_stats.update(returns, clip=False)
         return rewards / (np.sqrt(self.return_stats.mean**2 + self.return_stats.var) or 1)
@@ -222,8 +222,7 @@ def make_env(name: Any, kwargs: dict, cleanup: ExitStack) -> Any:
     with blame(f"cannot make env {name!r}", locate=True):
         env: Any = gym.make(gym.registry.get(str(name), name), disable_env_checker=True, **kwargs)  # a v4 id would warn
         env, space = gym.wrappers.FlattenObservation(cleanup.enter_context(env)), env.action_space
-        discrete = isinstance(space, Discrete | MultiDiscrete | MultiBinary)
-        require(discrete or isinstance(space, Box) and space.low.dtype.kind == "f", f"unsupported action space {space}")
+        require(("float" if isinstance(space, Box) else "int") in str(space.dtype), f"unsupported action space {space}")
         size, zero = gym.spaces.flatdim(env.env.observation_space), np.zeros((1, *space.shape), int)
         (obs, _), (next_obs, reward, *_) = env.reset(seed=0), env.step(*action_mapper(space)(zero))
         require(len(obs) == len(next_obs) == size, f"reset and step must give an observation of size {size}, and info")
@@ -256,7 +255,7 @@ def flag(default: Any, help: str, low: float = 0, high: float = 1e30, **paper: A
 
 def remember_given(cls: Any, *_: Any, **given: Any) -> Any:
     args = object.__new__(cls)
-    args.given = set(given)
+    args.given = set(given) if len(given) < len(fields(cls)) else set()  # `dataclasses.replace` passes every field
     return args
 
 
@@ -278,7 +277,7 @@ def command_line(train: Callable, args_type: Any) -> None:
 
 
 class Run:
-    """A run's settings, envs and directory. Every iteration is saved, so no more than one can be lost."""
+    """A run's settings, envs and directory. `start` begins or resumes it, and `log` saves each whole iteration."""
 
     def __init__(self, args: Any, script: str, cleanup: ExitStack) -> None:
         with blame("torchrun needs closer_look too: run `pip install .` in the project's checkout", ImportError):
@@ -296,10 +295,10 @@ class Run:
         rest, own = self.saved["args"] if args.resume else paper, {*self.given, "workers", "device"}
         values = {name: x if name in own else rest.get(name, x) for name, x in asdict(args).items()}
         with blame("settings must be plain data. An env's class or factory needs an id from gym.register"):
-            values = json.loads(json.dumps(values, default=lambda x: x.item() if hasattr(x, "item") else os.fspath(x)))
+            values = json.loads(json.dumps(values, default=lambda x: str(x) if isinstance(x, Path) else x.tolist()))
         for f, kind in zip(fields(args), get_type_hints(type(args)).values(), strict=True):
             value, (low, high) = values[f.name], f.metadata.get("range", (-np.inf, np.inf))
-            if kind in (int, float) and value is not None:
+            if kind in (int, float) and value is not f.default:
                 fits = isinstance(value, int | float) and low <= value <= high and (kind is not int or value % 1 == 0)
                 require(fits, f"--{f.name.replace('_', '-')} must be {kind.__name__} in [{low}, {high}], not {value!r}")
                 values[f.name] = int(value) if kind is int else value
@@ -313,22 +312,22 @@ class Run:
         self.about = {"script": Path(script).stem, "env_id": self.rollout.spec.id}
 
     def start(self, agent: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        """Begin the run, or carry on with the one that its directory holds."""
-        self.agent, self.optimizer, args, rollout = agent, optimizer, self.args, self.rollout
+        self.agent, self.optimizer, args, rollout, given = agent, optimizer, self.args, self.rollout, self.given
         before = json.loads(config.read_bytes() or "{}") if (config := self.dir / "config.json").exists() else {}
-        require(self.stamp or config.exists() or not any(self.dir.glob("*")), f"{self.dir} is not empty")
+        require(args.resume or config.exists() or not any(self.dir.glob("*")), f"{self.dir} is not empty")
         free = "workers", "device", "resume", "total_timesteps" if args.resume else "run_dir"
         differ = [name for name, x in asdict(args).items() if before and name not in free and before.get(name) != x]
         require(not differ, f"the run in {self.dir} has other settings: --{' --'.join(differ).replace('_', '-')}")
         if self.saved:  # with --init-from, a flag such as --init-log-std outranks the weight that it names
-            weights = {k: x for k, x in self.saved["agent"].items() if self.stamp or not {k, f"init_{k}"} & self.given}
+            wanted = {k for k, _ in [*agent.named_parameters(), *agent.named_buffers()] if f"init_{k}" not in given}
+            weights = {k: x for k, x in self.saved["agent"].items() if self.stamp or k in wanted - given}
             with blame("the checkpoint does not fit this script's Agent on this env"):
-                agent.load_state_dict(weights, strict=bool(self.stamp))
+                for name in agent.load_state_dict(weights, strict=bool(self.stamp)).missing_keys:
+                    print(f"{name} is not taken from {args.init_from}")
             rollout.normalize, rollout.return_stats = (Normalizer(**stats) for stats in self.saved["normalizers"])
         Path(self.dir, "checkpoints" if args.keep_every else "").mkdir(parents=True, exist_ok=True)
         with suppress(ImportError, OSError), blame(f"another process is training in {self.dir}", BlockingIOError):
-            fcntl = import_module("fcntl")  # Windows and some clusters' file systems have no locks
-            fcntl.flock(self.cleanup.enter_context(config.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            import_module("fcntl").flock(self.cleanup.enter_context(config.open("a")), 6)  # LOCK_EX | LOCK_NB, if any
         require(self.stamp == [p.stat().st_mtime_ns for p in self.dir.glob("checkpoint.pt")], "the run has moved on")
         self.state: Any = self.saved if self.stamp else {"global_step": 0, "iteration": 0, "seconds": 0, "recent": []}
         steps, planned = self.state["global_step"], before.get("total_timesteps", 0)
@@ -346,13 +345,14 @@ class Run:
         if args.tensorboard:
             board = import_module("torch.utils.tensorboard").SummaryWriter(self.dir, purge_step=steps + 1)
             self.board = self.cleanup.enter_context(board)
-        rollout.steps, self.started = steps, time.monotonic() - self.state["seconds"]
+        rollout.steps, self.started, self.home = steps, time.monotonic() - self.state["seconds"], self.dir.stat()
         self.save(format=2, args=asdict(args), **self.about)
 
     def log(self, stats: dict[str, Any]) -> None:
         steps, ended, seconds = self.rollout.steps, self.rollout.episodes, time.monotonic() - self.started
-        total = sum(weights.sum() for weights in self.agent.parameters()) + stats.get("losses/kl", 0)
-        require(total.isfinite(), f"the update at step {steps} made the agent non-finite: try a smaller step size")
+        checksum = sum(weights.sum() for weights in self.agent.parameters()) + stats.get("losses/kl", 0)  # NaN spreads
+        require(checksum.isfinite(), f"the update at step {steps} made the agent non-finite: try a smaller step size")
+        require(os.path.samestat(self.home, self.dir.stat()), f"{self.dir} was moved: resume it in its new place")
         recent = (self.state["recent"] + ended)[-100:]
         _, mean_return, mean_length = np.mean(recent, 0) if recent else [np.nan] * 3
         row = {"global_step": steps, "charts/episodic_return": mean_return, "charts/episodic_length": mean_length}
@@ -368,7 +368,7 @@ class Run:
         self.save(global_step=steps, iteration=self.state["iteration"] + 1, seconds=seconds, recent=recent)
 
     def save(self, **news: Any) -> None:
-        normalizers, self.rollout.episodes = (self.rollout.normalize, self.rollout.return_stats), []
+        normalizers, self.rollout.episodes = (self.rollout.normalize, self.rollout.return_stats), []  # logged by now
         self.state |= news | {"agent": self.agent.state_dict(), "optimizer": self.optimizer.state_dict()}
         self.state["normalizers"] = [{k: np.array(x).tolist() for k, x in vars(each).items()} for each in normalizers]
         if self.args.keep_every and self.state["iteration"] % self.args.keep_every == 0:

@@ -19,7 +19,7 @@ Steps are numbered as in Baihua Xie's post "A Closer Look At PPO and TRPO", and 
 
 --step tells the post's story in three parts: `vanilla` follows ĝ, `natural` F⁻¹ĝ, and `trpo` adds step 2.5.
 
-Not in the paper, each with the flag that undoes it. --paper undoes all: it is the post's single path, with no critic.
+Not in the paper, each with the flag that undoes it. --paper undoes them all: it is the post's single path.
 
     a critic and GAE                --estimator single-path   that critic has layer norm, ReLU  --no-norm-critic
     observations are standardised   --no-norm-obs             its gradient's norm is clipped    --max-grad-norm 0
@@ -435,7 +435,7 @@ def bookmark(env: Any, rewind: ExitStack) -> None:
 def check_vine(agent: Agent, rollout: Rollout, args: Args) -> None:
     """Refuse settings that vine cannot meet, and an env that does not do the same again once rewound."""
     require(args.vine_states < args.num_steps, "--vine-states must be less than --num-steps")
-    require(args.vine_states * args.vine_actions <= rollout.most, "--vine-states x --vine-actions is over the limit")
+    require(args.vine_states * args.vine_actions <= rollout.max_steps, "--vine-states x --vine-actions is too many")
     with blame(f"vine must rewind the env, but {args.env} does not replay from a copy of its state"):
         first, again = (branch(agent, rollout, list(range(200)), at_least=200) for _ in range(2))
         require(all(map(np.array_equal, first, again)), "its steps differed")

@@ -52,6 +52,7 @@ def score(trained: Trained, options: argparse.Namespace) -> dict[str, Any]:
 def main(options: argparse.Namespace) -> None:
     require(len(options.run) == 1 or not (options.video or options.render), "only one run can be watched at a time")
     if options.video:
+        options.video = options.video.absolute()  # an env may change the working directory
         watch.prepare_video(options.video)
     agents = [Trained(run, options.env, options.script) for run in options.run]
     how, rows, notes = "sampling" if options.sample else "taking the mode", [], []

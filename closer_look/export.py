@@ -61,7 +61,7 @@ def export(trained: Trained, path: Path) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    out = options.out
+    out = options.out.absolute()  # an env may change the working directory
     require(out.suffix in (".pt2", ".onnx"), f"--out must end in .pt2 or .onnx, not {out.name!r}")
     require(out.suffix == ".pt2" or find_spec("onnxscript"), "ONNX needs one more package: pip install onnxscript")
     require(out.parent.is_dir() and not out.is_dir(), f"cannot write --out {out}")

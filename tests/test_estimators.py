@@ -69,7 +69,7 @@ def test_single_path_returns_run_to_the_episodes_end_and_no_further():
 
 def test_single_path_refuses_an_episode_that_memory_could_not_hold():
     with started(trpo, env="Endless-v0", estimator="single-path") as (agent, rollout, args):
-        rollout.most = 100
+        rollout.max_steps = 100
         with pytest.raises(common.RunError, match="over 100 steps: set a time limit"):
             trpo.collect(agent, rollout, args)
 

@@ -5,7 +5,7 @@ import difflib
 import json
 import re
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -90,6 +90,12 @@ def test_a_given_value_outranks_the_papers_even_if_it_is_the_default(script):
     for run in "ab":
         args = saved(run)["args"]
         assert (args["num_steps"], args["norm_reward"], args["init_log_std"]) == (64, True, 0)
+
+
+def test_paper_survives_a_sweep_by_replace():
+    args = replace(ppo_clip.Args(env="Drift-v0", paper=True, total_timesteps=1), seed=2, update_epochs=1)
+    found = saved(ppo_clip.train(args))["args"]
+    assert (found["seed"], found["update_epochs"], found["num_envs"]) == (2, 1, 1)
 
 
 def test_every_trick_in_the_docstring_names_a_real_flag(script):

@@ -80,6 +80,15 @@ def test_init_from_yields_to_flags_and_needs_no_critic_but_refuses_other_sizes()
     assert "nowhere" in refusal("ppo_clip", *flags(init_from="nowhere"))
 
 
+@pytest.mark.parametrize("norm_critic", [False, True])
+def test_init_from_into_a_shared_network_keeps_the_policy_and_says_what_is_new(norm_critic, capsys):
+    source = train(ppo_clip, norm_critic=norm_critic)
+    run = train(ppo_clip, init_from=source, shared_network=True, learning_rate=0)
+    for name, weight in saved(source)["agent"].items():
+        assert name.startswith("critic") or weight.equal(saved(run)["agent"][name])
+    assert ("critic.4.weight is not taken" in capsys.readouterr().out) == norm_critic
+
+
 def test_env_kwargs_reach_the_env_in_training_resuming_and_evaluating(capsys):
     kwargs = json.dumps({"centre": 50.0, "max_episode_steps": 3})
     command("ppo_clip", *flags(env_kwargs=kwargs, run_dir="run", workers=2))
@@ -115,17 +124,20 @@ def test_a_resume_that_starts_slowly_leaves_alone_what_another_has_finished(monk
     assert contents("run") == finished and saved("run")["global_step"] == 192
 
 
-def test_a_directory_that_is_moved_stops_its_run_whole(monkeypatch):
+@pytest.mark.parametrize("reused", [False, True])
+def test_a_directory_that_is_moved_stops_its_run_whole(reused, monkeypatch):
     def moves(agent, optimizer, batch, args, progress, update=ppo_clip.update):
-        if progress and Path("run").exists():
+        if progress and not Path("moved").exists():
             Path("run").rename("moved")
+            if reused:
+                Path("run").mkdir()
         return update(agent, optimizer, batch, args, progress)
 
     monkeypatch.setattr(ppo_clip, "update", moves)
-    with pytest.raises(SystemExit, match="No such file"):
+    with pytest.raises(SystemExit, match="was moved" if reused else "No such file"):
         command("ppo_clip", *flags(env="Bandit-v0", run_dir="run"))
     command("ppo_clip", "--resume", "moved")
-    assert os.listdir() == ["moved"] and has_whole_logs("moved", 192)
+    assert not list(Path("run").glob("*")) and has_whole_logs("moved", 192)
 
 
 def test_an_env_may_change_the_working_directory(tmp_path):

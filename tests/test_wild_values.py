@@ -68,6 +68,13 @@ def test_a_late_or_rare_feature_becomes_an_input(share, asleep, unit):
     assert abs(off) < 1 and on - off > 2
 
 
+def test_a_wild_value_sets_no_scale_for_a_feature_that_is_still_asleep():
+    normalize = Normalizer()
+    for batch in np.zeros((512, 1)), 1e9 * np.eye(512, 1), np.random.default_rng(0).normal(size=(1024, 1)):
+        normalize.update(batch)
+    assert normalize.var.item() == pytest.approx(0.5, rel=0.1)
+
+
 @pytest.mark.parametrize("constant, dtype", [(0.3, np.float32), (1e4, np.float32), (1.0, float), (0.0, float)])
 def test_rounding_noise_in_a_constant_feature_is_no_input(constant, dtype):
     angle = np.random.default_rng(0).normal(size=(500, 1)).astype(dtype)

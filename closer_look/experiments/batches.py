@@ -26,7 +26,10 @@ class TrainingBatches:
         self.copies = max(few, 1) if estimator(self.args) == "gae" else 1
         self.num_envs = self.args.num_envs * self.copies
         self.rollout = cleanup.enter_context(trained.rollout(self.num_envs, workers))
-        require(self.args.num_steps <= self.rollout.most, f"a batch can have {self.rollout.most} steps of each env")
+        require(
+            self.args.num_steps <= self.rollout.max_steps,
+            f"a batch can have {self.rollout.max_steps} steps of each env",
+        )
         self.ready: list[Batch] = []
 
     def restart(self, longest: int) -> None:
@@ -36,7 +39,7 @@ class TrainingBatches:
         """
         self.ready, seed = [], new_seed()
         self.rollout.map(lambda share: share.reset(seed))
-        longest = min(longest, self.trained.time_limit or longest, self.rollout.most)
+        longest = min(longest, self.trained.time_limit or longest, self.rollout.max_steps)
         self.rollout.collect(self.trained.agent, int(torch.randint(longest, ())) + 1)
 
     def next(self) -> tuple[Batch, int]:

@@ -32,12 +32,13 @@ def run_study(
     parser.add_argument("--out", type=Path, help="the folder to write to; if not given, RUN_DIR/closer_look")
 
     def command(options: argparse.Namespace) -> None:
+        out = options.out or (options.run if options.run.is_dir() else options.run.parent) / "closer_look"
+        out = out.absolute()  # an env may change the working directory
         paths = choose(options.run, options.checkpoints, options.at)
         agents = [Trained(path, options.env, options.script, needs=StudiedScript) for path in paths]
         for trained in agents:
             with ExitStack() as cleanup:
                 trained.open_env(cleanup)
-        out = options.out or (options.run if options.run.is_dir() else options.run.parent) / "closer_look"
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()  # fail now, and not after ten minutes
         torch.manual_seed(options.seed)
