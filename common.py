@@ -218,7 +218,7 @@ def work(pipe: Any, learners_end: Any) -> None:
 def make_env(name: Any, kwargs: dict, cleanup: ExitStack) -> Any:
     """An env with flat observations. It takes a trial step, so that one which we cannot use is refused at once."""
     with suppress(ImportError):  # left alone, MuJoCo writes a log file, and grumbles about HalfCheetah
-        import_module("mujoco").set_mju_user_warning(lambda text: "settotalmass" in text or print(text))
+        import_module("mujoco").set_mju_user_warning(lambda x: "settotalmass" in x or print(x, file=sys.stderr))
     with blame(f"cannot make env {name!r}", locate=True):
         env: Any = gym.make(gym.registry.get(str(name), name), disable_env_checker=True, **kwargs)  # a v4 id would warn
         env, space = gym.wrappers.FlattenObservation(cleanup.enter_context(env)), env.action_space

@@ -436,7 +436,8 @@ def check_vine(agent: Agent, rollout: Rollout, args: Args) -> None:
     """Refuse settings that vine cannot meet, and an env that does not do the same again once rewound."""
     require(args.vine_states < args.num_steps, "--vine-states must be less than --num-steps")
     require(args.vine_states * args.vine_actions <= rollout.max_steps, "--vine-states x --vine-actions is too many")
-    with blame(f"vine must rewind the env, but {args.env} does not replay from a copy of its state"):
+    with blame(f"vine must rewind the env, but {args.env} does not replay from a copy"), ExitStack() as rewind:
+        bookmark(rollout.envs[0], rewind)  # an env that cannot be copied then fails here, and not in every worker
         first, again = (branch(agent, rollout, list(range(200)), at_least=200) for _ in range(2))
         require(all(map(np.array_equal, first, again)), "its steps differed")
 

@@ -134,8 +134,9 @@ class Locked(toys.Toy):
     [{"reward": lambda a, t: random.random()}, {"obs": lambda t: random.random()}, {"entry_point": Locked}],
     ids=["reward", "observation", "uncopyable"],
 )
-def test_vine_refuses_an_env_that_does_not_replay(make):
-    assert "does not replay" in refusal("trpo", *flags(env=toys.register(**make), estimator="vine"))
+def test_vine_refuses_an_env_that_does_not_replay(make, capfd):
+    assert "does not replay" in refusal("trpo", *flags(env=toys.register(**make), estimator="vine", workers=2))
+    assert not capfd.readouterr().err
 
 
 @pytest.mark.parametrize("estimator", ["single-path", "vine"])

@@ -5,6 +5,7 @@ import sys
 import tracemalloc
 from ctypes.util import find_library
 from pathlib import Path
+from unittest import mock
 
 import imageio_ffmpeg
 import numpy as np
@@ -145,3 +146,12 @@ def test_the_camera_follows_a_walker():
     _, frame, *_ = imageio_ffmpeg.read_frames("a.mp4")
     red, green, _ = np.frombuffer(frame, np.uint8).reshape(-1, 3).T.astype(int)
     assert (red > green + 15).sum() > 500  # the walker is brown, and the floor and sky are green and blue
+
+
+def test_the_window_is_drawn_in_real_time_and_skips_frames_that_are_late(monkeypatch):
+    clock, renderer = mock.Mock(**{"monotonic.return_value": 10.0}), mock.Mock()
+    monkeypatch.setattr(closer_look.watch, "time", clock)
+    for due in 10.25, 9.0:
+        closer_look.watch.show(renderer, due)
+    clock.sleep.assert_called_once_with(0.25)
+    renderer.render.assert_called_once_with("human")
