@@ -193,7 +193,7 @@ def next_beta(beta: float, d: float, kl_target: float) -> float:
 def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args, progress: float) -> dict:
     """Steps 2.4 to 2.7: from θ_i to θ_i+1. `progress` goes from 0 to 1 over the run."""
     # Not in the paper: smaller steps at the end let the policy settle.
-    decay, theta = 1 - progress if args.anneal_lr else 1, list(agent.parameters())
+    decay = 1 - progress if args.anneal_lr else 1
     optimizer.param_groups[0]["lr"] = decay * args.learning_rate
     optimizer.param_groups[1]["lr"] = decay * args.critic_learning_rate
     # Not in the paper: d_targ falls too. Otherwise β would make up for the smaller steps by shrinking to nothing.
@@ -220,7 +220,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
             optimizer.zero_grad()
             (-objective).backward()
             if args.max_grad_norm:  # Not in the paper: one wild minibatch then does little harm.
-                nn.utils.clip_grad_norm_(theta, args.max_grad_norm)
+                nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
             optimizer.step()
 
         # Not in the paper: give up on a batch once the policy has moved much too far, if asked to.
