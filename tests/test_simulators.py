@@ -91,7 +91,7 @@ def broken(**methods):
     "methods, cause",
     [
         ({"reset": lambda self: (np.zeros(2), {})}, "unexpected keyword argument 'seed'"),
-        ({"reset": lambda self, **_: np.zeros(2)}, "and info"),
+        ({"reset": lambda self, **given: toys.Chain.reset(self, **given)[0]}, "and info"),
         ({"step": lambda self, a: (np.zeros(2), 0.0, False, {})}, "expected 5, got 4"),
         ({"step": lambda self, a: (np.zeros(2), np.ones(2), False, False, {})}, "one number"),
         ({"step": lambda self, a: (np.zeros(1), 0.0, False, False, {})}, "observation"),
