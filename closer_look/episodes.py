@@ -10,7 +10,6 @@ from torch.distributions import Distribution
 from closer_look.trained import new_seed
 from common import Normalizer, Rollout, require
 
-CAP = 10_000  # steps in an episode of an env that has no time limit
 STRETCH = 50  # steps that are held at a time
 
 

@@ -10,9 +10,9 @@ import torch
 
 from closer_look import watch
 from closer_look.cli import Parser, integer
-from closer_look.episodes import CAP, Greedy, play
+from closer_look.episodes import Greedy, play
 from closer_look.tables import markdown, number
-from closer_look.trained import Trained
+from closer_look.trained import CAP, Trained
 from common import WORKERS, require
 
 MOST_ENVS = 32
@@ -25,7 +25,7 @@ def evaluate(
     num_envs = min(episodes, trained.args.num_envs, MOST_ENVS)
     with trained.rollout(num_envs, workers, max_steps) as rollout:
         policy = trained.agent if sample else Greedy(trained.agent)
-        return play(policy, rollout, episodes, max_steps or trained.time_limit or CAP)[:episodes]
+        return play(policy, rollout, episodes, trained.cap(max_steps))[:episodes]
 
 
 def score(trained: Trained, options: argparse.Namespace) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def score(trained: Trained, options: argparse.Namespace) -> dict[str, Any]:
     else:
         played = evaluate(trained, options.episodes or 30, options.max_steps, options.sample, options.workers)
     returns, lengths = played.T
-    cap = options.max_steps or trained.time_limit or CAP
+    cap = trained.cap(options.max_steps)
     return {
         "mean_return": returns.mean(),
         "std_return": returns.std(),

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from closer_look.cli import Parser, integer, progress_bar
-from closer_look.episodes import CAP, play
+from closer_look.episodes import play
 from closer_look.experiments.batches import ENVS, TrainingBatches
 from closer_look.experiments.maths import policy_parameters, updated
 from closer_look.experiments.study import run_study
@@ -55,7 +55,7 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
     if options.step_samples:
         args = replace(args, num_steps=math.ceil(options.step_samples / args.num_envs))
     bar = progress_bar(options.grid**2 + options.updates, f"step {trained.step:,}", "policy")
-    cap = trained.time_limit or CAP
+    cap = trained.cap()
     with bar, trained.rollout(ENVS, options.workers) as judge, ExitStack() as cleanup:
         batches = TrainingBatches(trained, options.workers, cleanup, args)
         length = play(trained.agent, judge, 1, cap)[:, 1].mean()

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
@@ -17,11 +17,13 @@ from closer_look.checkpoints import last_progress, load_checkpoint
 from closer_look.script import Script, load_script
 from common import WORKERS, Normalizer, Rollout, action_mapper, blame, make_env, require
 
+CAP = 10_000  # steps in an episode of an env that has no time limit
+
 
 class Trained:
     """An agent from a checkpoint. `agent` is the script's own `Agent`, and takes normalised observations.
 
-    The agent is built for the spaces of the first env that is opened, so none is made just to be asked for them.
+    The agent is built for the spaces of the first env that is opened, so `evaluate` needs no env to spare.
     """
 
     def __init__(self, run: str | Path, env: str | None, script: str | Path | None, needs: type = Script) -> None:
@@ -52,6 +54,10 @@ class Trained:
         limit = (self.args.env_kwargs or {}).get("max_episode_steps") or self.spec.max_episode_steps
         return None if limit == -1 else limit
 
+    def cap(self, max_steps: int | None = None) -> int:
+        """The length at which the tools cut an episode off."""
+        return max_steps or self.time_limit or CAP
+
     def opened(self, env: Any) -> None:
         self.spec = gym.spec(env.unwrapped.spec.id)
         if not hasattr(self, "agent"):
@@ -61,6 +67,12 @@ class Trained:
         """One env, with observations as it gives them."""
         self.opened(env := make_env(self.args.env, (self.args.env_kwargs or {}) | kwargs, cleanup))
         return env.env
+
+    def probe(self) -> Self:
+        """Open and close one env, so that the agent exists."""
+        with ExitStack() as cleanup:
+            self.open_env(cleanup)
+        return self
 
     @contextmanager
     def rollout(self, num_envs: int, workers: int = WORKERS, time_limit: int | None = None) -> Iterator[Rollout]:
@@ -99,7 +111,4 @@ def load(run: str | Path, env: str | gym.Env | None = None, script: str | Path |
         trained = Trained(run, getattr(env.unwrapped.spec, "id", type(env).__name__), script)
         trained.fit_to(env)
         return trained
-    trained = Trained(run, env, script)
-    with ExitStack() as cleanup:
-        trained.open_env(cleanup)
-    return trained
+    return Trained(run, env, script).probe()

@@ -13,7 +13,6 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from closer_look.episodes import CAP
 from closer_look.trained import Trained, new_seed
 from common import RunError, require
 
@@ -51,10 +50,8 @@ def follow(renderer: Any) -> None:
     with suppress(KeyError):
         renderer.camera_id = renderer.model.camera("track").id  # for a video
         if renderer.viewer:  # for a window
-            renderer.viewer.cam.type, renderer.viewer.cam.fixedcamid = (
-                mujoco.mjtCamera.mjCAMERA_FIXED,
-                renderer.camera_id,
-            )
+            renderer.viewer.cam.type = mujoco.mjtCamera.mjCAMERA_FIXED
+            renderer.viewer.cam.fixedcamid = renderer.camera_id
 
 
 def show(renderer: Any, due: float) -> None:
@@ -107,7 +104,7 @@ def watch(trained: Trained, episodes: int, max_steps: int | None, sample: bool, 
         writer = None
         for tally in played:
             obs, ended, began = env.reset(seed=new_seed())[0], False, time.monotonic()
-            while not ended and tally[1] < (max_steps or trained.time_limit or CAP):
+            while not ended and tally[1] < trained.cap(max_steps):
                 if video and tally[1] % stride == 0:
                     frame = draw(env)
                     writer = writer or stack.enter_context(closing(open_video(video, frame, fps / stride)))

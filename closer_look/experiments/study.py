@@ -3,7 +3,6 @@
 import argparse
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -35,10 +34,7 @@ def run_study(
         out = options.out or (options.run if options.run.is_dir() else options.run.parent) / "closer_look"
         out = out.absolute()  # an env may change the working directory
         paths = choose(options.run, options.checkpoints, options.at)
-        agents = [Trained(path, options.env, options.script, needs=StudiedScript) for path in paths]
-        for trained in agents:
-            with ExitStack() as cleanup:
-                trained.open_env(cleanup)
+        agents = [Trained(path, options.env, options.script, needs=StudiedScript).probe() for path in paths]
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()  # fail now, and not after ten minutes
         torch.manual_seed(options.seed)
