@@ -72,10 +72,10 @@ class Normalizer:
         self.mean, self.var, self.count = np.array(mean), np.array(var), count  # a variance of 0 means no scale yet
 
     def update(self, x: np.ndarray, clip: bool = True) -> None:
-        mean, std = self.mean if self.count else np.median(x, 0).astype(float), np.sqrt(self.var)
-        if clip and not std.all():  # the median gap then stands in, of the values that differ, unless only one does
-            gaps = np.ma.masked_equal(abs(x - mean), 0)
-            std = np.where(std, std, np.ma.median(gaps, axis=0).filled(0) * (gaps.count(0) > 1))
+        mean = self.mean if self.count else np.median(x, 0).astype(float)
+        std = np.full(x.shape[1:], np.sqrt(self.var))
+        for i in np.flatnonzero((std == 0) & ((x != mean).sum(0) > 1)) if clip else ():
+            std[i] = np.median(abs(x[x[:, i] != mean[i], i] - mean[i]))  # with no scale yet, the median gap stands in
         shifts = (x - mean).clip(-10 * std, 10 * std) if clip else x - mean  # Not in the paper: no outliers.
         self.count += len(x)
         share, shift = len(x) / self.count, shifts.mean(0)
