@@ -14,9 +14,9 @@ from closer_look.cli import Parser
 from closer_look.figures import Figure, panels
 from common import RunError, require
 
-RETURN = "charts/episodic_return"
-ALIASES = {"steps": "global_step", "time": "charts/wall_time"}
-LABELS = {"global_step": "env steps", "charts/wall_time": "seconds", RETURN: "return, last 100 training episodes"}
+RETURN, TIME = "charts/episodic_return", "charts/wall_time"
+ALIASES = {"steps": "global_step", "time": TIME}
+LABELS = {"global_step": "env steps", TIME: "seconds", RETURN: "return, last 100 training episodes"}
 # Runs that differ only in these are repeats of one experiment.
 INCIDENTAL = {"seed", "workers", "device", "run_dir", "resume", "keep_every", "tensorboard", "versions", "env"}
 LONGEST_LABEL = 40

@@ -1,18 +1,22 @@
+import re
 import shutil
 from concurrent.futures import Executor, Future
 from contextlib import closing, redirect_stdout
 from io import StringIO
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
+import numpy as np
 import psutil
 import pytest
-from helpers import column, command, edited_copy, refusal, table, wait_for
+from helpers import column, command, edited_copy, refusal, table, wait_for, weights
 from torch import nn
 
 import common
 import ppo_clip
-from closer_look.benchmark import returns, speed, turns
+from closer_look.benchmark import race, record, scores, speed, tricks, turns
+from closer_look.benchmark.entries import Entry
 from closer_look.script import load_script
 from common import RunError
 
@@ -36,8 +40,8 @@ def calls(monkeypatch):
             command(load_script("", program).__name__ if program.endswith(".py") else program, *words)
         return printed.getvalue()
 
-    monkeypatch.setattr(returns, "python", python)
-    monkeypatch.setattr(returns, "ThreadPoolExecutor", lambda jobs: AtOnce())
+    monkeypatch.setattr(record, "python", python)
+    monkeypatch.setattr(record, "ThreadPoolExecutor", lambda jobs: AtOnce())
     return given
 
 
@@ -49,7 +53,9 @@ def test_returns_are_tabulated_and_an_interrupted_job_carries_on(calls, capsys):
     assert float(first[0]["training_return"]) == pytest.approx(sum(episodes) / len(episodes), rel=1e-5)
     assert [row["seed"] for row in first] == ["1", "2"] and Path("out/curves.png").exists()
 
-    (two / "score.json").unlink()
+    finished = record.read(Path("out/record.jsonl"))[one.name]
+    Path("out/record.jsonl").unlink()
+    record.add(Path("out/record.jsonl"), finished)
     calls.clear()
     command(*words)
     assert [(call[0], str(two) in call) for call in calls] == [("trpo.py", True), ("closer_look.evaluate", True)]
@@ -71,7 +77,7 @@ def test_an_edited_script_is_trained_again_under_its_label(calls, capsys):
 def test_many_flags_and_no_finished_episode_still_make_a_table(calls):
     entry = f"ppo_clip {SMALL} " + "--learning-rate 0.001 " * 20 + """--env-kwargs '{"max_episode_steps": 500}'"""
     command(*JOB, "--scripts", entry, "--envs", "Endless-v0", "--seeds", 1)
-    assert "| 500 (nan)" in Path("out/returns.md").read_text()
+    assert re.findall(r"\| (500|nan) ", Path("out/returns.md").read_text()) == ["500", "nan"]
 
 
 def test_a_failed_run_is_reported_and_not_left_out():
@@ -86,6 +92,86 @@ def test_an_entry_that_would_mislabel_its_runs_is_refused_before_any_training(en
     assert cause in refusal("closer_look.benchmark", "returns", "--scripts", "ppo_clip", entry) and not calls
 
 
+def test_a_new_machine_needs_only_the_record_and_a_comment_spoils_no_run(calls):
+    words = *JOB, "--scripts", f"mine.py {SMALL}", "--envs", "Drift-v0", "--seeds", 1, "--record", "kept.jsonl"
+    shutil.copy(ppo_clip.__file__, "mine.py")
+    command(*words)
+    before = Path("out/returns.md").read_text(), table("out/curves.csv")
+    shutil.rmtree("out")
+    calls.clear()
+    edited_copy(ppo_clip, "mine.py", ("# Step 1.", "# First:"), ("The outer loop.", "The loop."))
+    command(*words)
+    assert (Path("out/returns.md").read_text(), table("out/curves.csv")) == before and not calls
+    assert Path("out/seconds.png").exists()
+
+
+def recorded(entry, **returns):
+    """Put runs with these returns, for seeds 1, 2 and so on, in the record."""
+    for env, values in returns.items():
+        for seed, value in enumerate(values, 1):
+            row = {"run": entry.run_name(f"{env}-v4", seed, 10**6), "mode_return": value, "training_return": 1}
+            record.add(Path("out/record.jsonl"), row | {"curve": {"return": []}})
+
+
+PARTLY_DONE = "--envs", "Walker2d-v4", "HalfCheetah-v4", "--no-train", "--out", "out"
+
+
+def test_the_score_is_the_mean_share_of_sacs_return(calls):
+    recorded(Entry("trpo", ""), Walker2d=[5007, 2002.8], HalfCheetah=[4855.6] * 3)  # shares of 1 and 0.4, and of 0.4
+    recorded(Entry("ppo_clip", ""), Walker2d=[5007])
+    command("closer_look.benchmark", "returns", *PARTLY_DONE)
+    text = " ".join(Path("out/returns.md").read_text().split())
+    assert "| trpo | 3505 (2003 to 5007) | 4856 (4856 to 4856) | 0.55 +- 0.15 | 1 of 5 |" in text
+    assert "| ppo_clip | 5007 | | | 0 of 1 |" in text and "ppo_penalty" not in text and not calls
+    assert scores.failed({"env": "HalfCheetah-v4", "mode_return": 4000})
+
+
+def test_a_trick_is_compared_with_the_defaults_on_its_own_envs():
+    recorded(Entry("ppo_clip", ""), Walker2d=[5007, 4005.6], HalfCheetah=[0, 0])  # shares of 1 and 0.8
+    recorded(tricks.without("ppo_clip", "freeze", Path("out")), Walker2d=[2503.5])
+    command("closer_look.benchmark", "tricks", *PARTLY_DONE)
+    assert "| freeze | 2504 | | 1 | -0.40 +- 0.17 |" in " ".join(Path("out/tricks.md").read_text().split())
+
+
+@pytest.mark.parametrize("name, trick", [(name, trick) for name in tricks.TRICKS for trick in tricks.TRICKS[name]])
+def test_switching_off_a_trick_changes_the_run(name, trick):
+    def trained(entry):
+        sizes = *SMALL.split(), "--total-timesteps", 384, "--workers", 1, "--run-dir", entry.label
+        command(load_script("", entry.path).__name__, *entry.command[1:], "--env", "Humanoid-v4", *sizes)
+        return weights(entry.label).tolist()
+
+    assert trained(tricks.without(name, trick, Path("out"))) != trained(Entry(name, "defaults"))
+
+
+@pytest.mark.parametrize(
+    "job, words, cause",
+    [("tricks", ["--only", "magic"], "anneal-lr"), ("returns", ["--no-train"], "has none of these runs")],
+)
+def test_a_job_with_nothing_to_show_is_refused(job, words, cause):
+    assert cause in refusal("closer_look.benchmark", job, *words)
+
+
+def test_a_race_ends_at_the_goal_or_with_the_run():
+    def raced(goal, steps):
+        options = SimpleNamespace(env="CartPole-v1", goal=goal, total_timesteps=steps)
+        return race.race(Entry("ppo_clip", ""), 1, options)
+
+    reached = raced(5, 10**9)
+    assert reached["steps"] == ppo_clip.Args.num_envs * ppo_clip.Args.num_steps and 0 < reached["seconds"] < np.inf
+    assert raced(501, 1) == {"seconds": np.inf, "steps": np.inf}
+
+
+def test_racers_are_ranked_by_their_medians_and_a_miss_counts_as_slowest(monkeypatch):
+    seconds = {"trpo": iter([10, np.inf, 20]), "ppo_clip": iter([np.inf, np.inf, 1]), "sb3_trpo": iter([90, 100, 500])}
+    monkeypatch.setattr(race, "race", lambda entry, *_: {"seconds": next(seconds[entry.name]), "steps": 7})
+    for _ in range(2):  # the second time, from the record
+        command("closer_look.benchmark", "race", "--scripts", *seconds, "--out", "out")
+        text = " ".join(Path("out/race.md").read_text().split())
+        assert (
+            "| trpo | 20 | 10, never, 20 | 7 | 5.0 |" in text and "| ppo_clip | never | never, never, 1 | 7 | |" in text
+        )
+
+
 def test_programs_take_turns_and_each_script_is_compared_with_its_peer(monkeypatch, capsys):
     rates, order = {"bare": 50, "ppo_clip": 50, "ppo_penalty": 40, "trpo": 60, "sb3_ppo": 20, "sb3_trpo": 10}, []
 
@@ -98,7 +184,6 @@ def test_programs_take_turns_and_each_script_is_compared_with_its_peer(monkeypat
             self.end_turn = iter([1 if program == "ppo_clip" else rates[program], *[rates[program]] * 2]).__next__
 
     monkeypatch.setattr(speed, "Timed", Timed)
-    monkeypatch.setattr(speed, "find_spec", bool)
     monkeypatch.setattr(speed, "WORKERS", 2)
     for _ in range(2):
         command("closer_look.benchmark", "speed", "--cases", "paper", "--turns", 3, "--out", "out")

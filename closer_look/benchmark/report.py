@@ -8,9 +8,9 @@ from closer_look.tables import markdown
 from common import WORKERS
 
 
-def report(path: Path, caption: str, header: list[str], rows: list[list[str]]) -> None:
-    """Print a Markdown table, and write it to `path`."""
-    table = markdown(header, rows)
+def report(path: Path, caption: str, *tables: list[list[str]]) -> None:
+    """Print Markdown tables, each a header and then rows, and write them to `path`."""
+    table = "\n\n".join(markdown(header, rows) for header, *rows in tables)
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "gymnasium", "mujoco"))
     machine = f"{WORKERS} {platform.machine()} cores, Python {platform.python_version()}, {versions}"
     text = f"{caption}\n\n{table}\n\n{machine}\n"

@@ -5,17 +5,17 @@ import json
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
+from closer_look.benchmark.entries import require_peers
 from closer_look.benchmark.report import report
 from closer_look.benchmark.turns import Timed
 from closer_look.cli import progress_bar
 from closer_look.script import SCRIPTS
 from closer_look.tables import write_csv
-from common import WORKERS, RunError
+from common import WORKERS
 
 SAME = {"num_envs": 16, "num_steps": 128, "num_minibatches": 4, "update_epochs": 8}
 PAPER = {"num_envs": 1, "num_steps": 2048, "num_minibatches": 32, "update_epochs": 10}
@@ -37,10 +37,20 @@ LIKE_PEER = {
 }
 
 
+def in_peers_terms(peer: str, work: dict) -> dict:
+    """Its networks are two tanh layers of 64 already."""
+    envs, steps, epochs = work["num_envs"], work["num_steps"], work["update_epochs"]
+    batch = {"normalize": True, "n_envs": envs, "n_steps": steps, "batch_size": envs * steps // work["num_minibatches"]}
+    return batch | ({"n_epochs": epochs} if peer == "sb3_ppo" else {"n_critic_updates": epochs, "cg_max_steps": 10})
+
+
 def command(program: str, env: str, work: dict) -> list[str]:
     """The module and flags that run `program` without end."""
+    if program == "bare":
+        return ["closer_look.benchmark.bare", "--env", env]
     if program not in SCRIPTS:
-        return ["closer_look.benchmark.peers", program, "--env", env, "--work", json.dumps(work)]
+        settings = json.dumps(in_peers_terms(program, work) if work else {})
+        return ["closer_look.benchmark.peers", program, "--env", env, "--settings", settings]
     same = [f"--{name.replace('_', '-')}={value}" for name, value in work.items()] + LIKE_PEER[PEERS[program]].split()
     return [program, "--env", env, "--total-timesteps", "1e9", *(same if work else [])]
 
@@ -68,8 +78,7 @@ def time_case(case: str, turns: int, after_turn: Callable[[], object]) -> dict[s
 
 
 def main(options: argparse.Namespace) -> None:
-    if not find_spec("sb3_contrib"):
-        raise RunError("the peers are not installed: in the checkout, run pip install '.[benchmark]'")
+    require_peers()
     out, turns = options.out, options.turns
     out.mkdir(parents=True, exist_ok=True)
     rows, table = [], []
@@ -102,4 +111,4 @@ def main(options: argparse.Namespace) -> None:
                 table.append([case, script, *rates, f"{rate[script] / rate['bare']:.0%}", *memory])
     write_csv(out / "speed.csv", rows)
     header = ["Case", "Script", "Steps/s", "Peer's", "Ratio", "Of bare simulator", "Largest process, MB", "Peer's"]
-    report(out / "speed.md", f"The median of {turns} turns of a second or more, without start-up.", header, table)
+    report(out / "speed.md", f"The median of {turns} turns of a second or more, without start-up.", [header, *table])

@@ -33,11 +33,11 @@ class Timed:
             self.process = Popen(**self.command, stdout=DEVNULL, stderr=errors, process_group=0)
         self.seen = 0
 
-    def rows(self) -> list[tuple[float, float]]:
-        if self.process.poll() is not None:
+    def rows(self, x: str = "global_step", y: str = "charts/wall_time") -> list[tuple[float, float]]:
+        if self.process.poll():
             raise failure(self.command["args"], self.process.returncode, self.errors.read_text())
         lines = self.log.read_text().split("\n")[:-1] if self.log.exists() else []
-        return [(float(row["global_step"]), float(row["charts/wall_time"])) for row in csv.DictReader(lines)]
+        return [(float(row[x]), float(row[y])) for row in csv.DictReader(lines)]
 
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError):  # `rows` says why it died
