@@ -182,10 +182,10 @@ class Rollout:
         return rewards / (np.sqrt(self.return_stats.mean**2 + self.return_stats.var) or 1)
 
     def map(self, job: Callable[["Rollout"], Any]) -> list:
-        """Call `job` on every share of the envs at once."""
+        message = cloudpickle.dumps(job) if self.pipes else None  # every share of the envs runs `job` at once
         with blame("lost a worker process, or an env lost its connection", (EOFError, ConnectionError)):
             for pipe in self.pipes:
-                pipe.send(cloudpickle.dumps(job))
+                pipe.send(message)
             return [job(self), *(pipe.recv() for pipe in self.pipes)]
 
     def start_worker(self, cleanup: ExitStack) -> Any:
@@ -289,11 +289,11 @@ class Run:
         with blame(f"cannot load the checkpoint of {source}"):
             self.saved: Any = torch.load(Path(source, "checkpoint.pt"), "cpu", weights_only=True) if source else {}
             require(not source or self.saved["format"] == 2, "not format 2: try python -m closer_look.upgrade RUN_DIR")
-        # What the caller has not set comes from the run that is resumed, or else from the paper, if asked.
+        # What the caller has not set comes from the paper or a resumed run. --init-from keeps its policy's layers.
         self.given = args.given | {f.name for f in fields(args) if getattr(args, f.name) != f.default}
-        paper = {f.name: f.metadata["paper"] for f in fields(args) if args.paper and "paper" in f.metadata}
-        rest, own = self.saved["args"] if args.resume else paper, {*self.given, "workers", "device"}
-        values = {name: x if name in own else rest.get(name, x) for name, x in asdict(args).items()}
+        rest = {f.name: f.metadata["paper"] for f in fields(args) if args.paper and "paper" in f.metadata}
+        rest |= {k: x for k, x in self.saved.get("args", {}).items() if args.resume or args.init_from and "_actor" in k}
+        values = {k: x if k in {*self.given, "workers", "device"} else rest.get(k, x) for k, x in asdict(args).items()}
         with blame("settings must be plain data. An env's class or factory needs an id from gym.register"):
             values = json.loads(json.dumps(values, default=lambda x: str(x) if isinstance(x, Path) else x.tolist()))
         for f, kind in zip(fields(args), get_type_hints(type(args)).values(), strict=True):

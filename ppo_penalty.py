@@ -20,7 +20,7 @@ Steps are numbered as in Baihua Xie's post "A Closer Look At PPO and TRPO", and 
 
 Not in the paper, each with the flag that undoes it. --paper is table 3, with those that the authors' code has (*).
 
-  * observations are standardised   --no-norm-obs       advantages are redone each epoch  --no-recompute-adv
+  * observations are standardised   --no-norm-obs       the policy has layer norm, ReLU   --no-norm-actor
   * advantages are standardised     --no-norm-adv       the gradient's norm is clipped    --max-grad-norm 0
   * the learning rates fall to 0    --no-anneal-lr      the critic has layer norm, ReLU   --no-norm-critic
     rewards are rescaled            --no-norm-reward    over 32 observations are shrunk   --no-shrink-obs
@@ -55,14 +55,13 @@ class Args:
     paper: bool = flag(False, "take the paper's settings for the flags that you do not give")
 
     # The data
-    num_envs: int = flag(32, "N: envs that run side by side", low=1, high=4096, paper=1)
+    num_envs: int = flag(16, "N: envs that run side by side", low=1, high=4096, paper=1)
     num_steps: int = flag(64, "T: steps in each env per iteration", low=1, paper=2048)
     gamma: float = flag(0.99, "gamma: the discount", high=1)
     gae_lambda: float = flag(0.92, "lambda: 0 trusts the critic, 1 trusts the rewards", high=1, paper=0.95)
     norm_obs: bool = flag(True, "standardise observations by their running statistics")
     norm_reward: bool = flag(True, "divide rewards by the running size of the return", paper=False)
     norm_adv: bool = flag(True, "standardise each batch's advantages")
-    recompute_adv: bool = flag(True, "estimate the advantages again before each epoch", paper=False)
 
     # The objective
     beta: float = flag(1.0, "beta: the first weight of the KL penalty")
@@ -85,10 +84,11 @@ class Args:
     # The networks
     actor_size: int = flag(64, "units in each of the policy's two hidden layers", low=1, high=8192)
     critic_size: int = flag(64, "units in each of the critic's two hidden layers", low=1, high=8192)
+    norm_actor: bool = flag(True, "the policy has layer norm and ReLU, and not tanh", paper=False)
     norm_critic: bool = flag(True, "the critic has layer norm and ReLU, and not tanh", paper=False)
     shrink_obs: bool = flag(True, "multiply n > 32 standardised observations by sqrt(32 / n)", paper=False)
     shared_network: bool = flag(False, "the critic uses the policy's hidden layers, as in the post")
-    init_log_std: float = flag(-0.8, "log sigma at the start, for actions in [-1, 1]", low=-10, high=10, paper=0.0)
+    init_log_std: float = flag(-0.5, "log sigma at the start, for actions in [-1, 1]", low=-10, high=10, paper=0.0)
 
     # The run
     workers: int = flag(WORKERS, "processes that step envs, this one included; changes only the speed", 1, 1024)
@@ -114,8 +114,8 @@ class Agent(nn.Module):
             nn.init.normal_(layer.bias, std=0.01 * gain)  # with 0, a constant input would never wake a ReLU
             return layer
 
-        def hidden(size: int, norm: bool = False) -> list[nn.Module]:
-            # Not in the paper: layer norm and ReLU in place of the critic's tanh. Its values are then less noisy.
+        def hidden(size: int, norm: bool) -> list[nn.Module]:
+            # Not in the paper: layer norm and ReLU in place of tanh. No unit saturates, however the weights grow.
             squash = [nn.LayerNorm(size, elementwise_affine=False), nn.ReLU()] if norm else [nn.Tanh()]
             return [linear(obs_size, size), *squash, linear(size, size), *squash]
 
@@ -127,7 +127,7 @@ class Agent(nn.Module):
         outputs = flatdim(space) if isinstance(space, Box) else self.padding.numel()
 
         # Not in the paper: small last layers, so that the first policy and values are alike in all states.
-        self.actor = nn.Sequential(*hidden(args.actor_size), linear(args.actor_size, outputs, 0.01))
+        self.actor = nn.Sequential(*hidden(args.actor_size, args.norm_actor), linear(args.actor_size, outputs, 0.01))
         if args.shared_network:  # as in the post, but not in the paper's MuJoCo runs
             self.critic = nn.Sequential(*list(self.actor)[:-1], linear(args.actor_size, 1, 0.1))
         else:
@@ -199,13 +199,12 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
     # Not in the paper: d_targ falls too. Otherwise β would make up for the smaller steps by shrinking to nothing.
     args = replace(args, kl_target=(1 - progress) * args.kl_target) if args.anneal_kl else args
 
+    # Step 2.4.
+    batch = estimate_advantages(agent, batch, args)
+
     # The post takes one step on each batch. But at θ_i the KL is at its minimum and the penalty does nothing:
     # it exists so that the batch can be used for K epochs (the paper's algorithm 1).
-    for epoch in range(args.update_epochs):
-        # Step 2.4. Not in the paper: it is redone in each epoch, since the critic has improved meanwhile.
-        if epoch == 0 or args.recompute_adv:
-            batch = estimate_advantages(agent, batch, args)
-
+    for _ in range(args.update_epochs):
         for rows in torch.randperm(len(batch.obs), device=args.device).tensor_split(args.num_minibatches):
             minibatch = batch[rows]
             pi = agent(minibatch.obs)

@@ -26,7 +26,7 @@ Not in the paper, each with the flag that undoes it. --paper undoes them all: it
     over 32 of them are shrunk      --no-shrink-obs           its learning rate falls to 0      --no-anneal-lr
     rewards are rescaled            --no-norm-reward          δ falls to 0                      --no-anneal-kl
     advantages are standardised     --no-norm-adv             F is damped                       --cg-damping 0
-    σ starts below 1                --init-log-std 0          σ has a floor                     --min-log-std -20
+    σ starts below 1                --init-log-std 0          the policy has layer norm, ReLU   --no-norm-actor
 
 To train: python trpo.py --env Walker2d-v4
 """
@@ -63,7 +63,7 @@ class Args:
 
     # The data
     estimator: Literal["gae", "single-path", "vine"] = flag("gae", "gae, single-path or vine", paper="single-path")
-    num_envs: int = flag(32, "N: envs that run side by side", low=1, high=4096, paper=10)
+    num_envs: int = flag(16, "N: envs that run side by side", low=1, high=4096, paper=10)
     num_steps: int = flag(64, "T: steps in each env per iteration", low=1, paper=5000)
     gamma: float = flag(0.99, "gamma: the discount", high=1)
     gae_lambda: float = flag(0.92, "lambda: 0 trusts the critic, 1 trusts the rewards", high=1)
@@ -95,10 +95,10 @@ class Args:
     # The networks
     actor_size: int = flag(64, "units in each of the policy's two hidden layers", low=1, high=8192)
     critic_size: int = flag(64, "units in each of the critic's two hidden layers", low=1, high=8192)
+    norm_actor: bool = flag(True, "the policy has layer norm and ReLU, and not tanh", paper=False)
     norm_critic: bool = flag(True, "the critic has layer norm and ReLU, and not tanh", paper=False)
     shrink_obs: bool = flag(True, "multiply n > 32 standardised observations by sqrt(32 / n)", paper=False)
-    init_log_std: float = flag(-0.8, "log sigma at the start, for actions in [-1, 1]", low=-10, high=10, paper=0.0)
-    min_log_std: float = flag(-1.6, "log sigma stops learning if it falls to this floor", -20, 10, paper=-20.0)
+    init_log_std: float = flag(-0.5, "log sigma at the start, for actions in [-1, 1]", low=-10, high=10, paper=0.0)
 
     # The run
     workers: int = flag(WORKERS, "processes that step envs, this one included; changes only the speed", 1, 1024)
@@ -124,22 +124,20 @@ class Agent(nn.Module):
             nn.init.normal_(layer.bias, std=0.01 * gain)  # with 0, a constant input would never wake a ReLU
             return layer
 
-        def hidden(size: int, norm: bool = False) -> list[nn.Module]:
-            # Not in the paper: layer norm and ReLU in place of the critic's tanh. Its values are then less noisy.
+        def hidden(size: int, norm: bool) -> list[nn.Module]:
+            # Not in the paper: layer norm and ReLU in place of tanh. No unit saturates, however the weights grow.
             squash = [nn.LayerNorm(size, elementwise_affine=False), nn.ReLU()] if norm else [nn.Tanh()]
             return [linear(obs_size, size), *squash, linear(size, size), *squash]
 
         if isinstance(space, Box):  # a Gaussian, with a learned σ that is the same in all states
-            require(args.init_log_std > args.min_log_std, "--init-log-std must be above --min-log-std")
             self.log_std = nn.Parameter(torch.full([flatdim(space)], float(args.init_log_std)))
-            self.min_log_std = args.min_log_std
         else:  # a row of logits for each part of the action, padded to one length with choices of probability 0
             n = space.n if isinstance(space, Discrete) else np.ravel(getattr(space, "nvec", [2] * flatdim(space)))
             self.padding = nn.Buffer(torch.tensor(np.arange(np.max(n)) >= np.expand_dims(n, -1)), persistent=False)
         outputs = flatdim(space) if isinstance(space, Box) else self.padding.numel()
 
         # Not in the paper: small last layers, so that the first policy and values are alike in all states.
-        self.actor = nn.Sequential(*hidden(args.actor_size), linear(args.actor_size, outputs, 0.01))
+        self.actor = nn.Sequential(*hidden(args.actor_size, args.norm_actor), linear(args.actor_size, outputs, 0.01))
         if args.estimator == "gae":  # Not in the paper: the critic. A shared layer would let its fit move the policy.
             self.critic = nn.Sequential(*hidden(args.critic_size, args.norm_critic), linear(args.critic_size, 1, 0.1))
         # Not in the paper: a step moves each weight alike, so with many inputs (Humanoid has 376) it is too large.
@@ -148,8 +146,7 @@ class Agent(nn.Module):
     def forward(self, obs: Tensor) -> Distribution:
         # Whatever the actions, log_prob, entropy and KL give one number per state, so the maths needs no branch.
         if hasattr(self, "log_std"):
-            # Not in the paper: a floor. The natural gradient can shrink σ to nothing, and δ lets μ move only as far.
-            return Independent(Normal(self.actor(self.shrink * obs), self.log_std.clamp(min=self.min_log_std).exp()), 1)
+            return Independent(Normal(self.actor(self.shrink * obs), self.log_std.exp()), 1)
         logits = self.actor(self.shrink * obs).unflatten(-1, self.padding.shape).masked_fill(self.padding, -1e9)
         return Categorical(logits=logits) if self.padding.ndim == 1 else Independent(Categorical(logits=logits), 1)
 

@@ -41,7 +41,9 @@ def last_progress(saved: dict[str, Any]) -> float:
 
 def from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     """The same agent, with settings that mean what they say."""
-    args = saved["args"] | {"env_kwargs": None, "paper": False, "init_from": "", "shrink_obs": True}
+    args = saved["args"] | {"env_kwargs": None, "paper": False, "init_from": ""}
+    args |= {"shrink_obs": True, "norm_actor": False}
+    args.pop("recompute_adv", None)
     # Format 1's γ rose over the run. It now stays where it had got to, which is what the critic has learned.
     if args.pop("anneal_gamma", False) and args.get("estimator") != "vine":
         args["gamma"] += 0.75 * last_progress(saved) * (1 - args["gamma"])
@@ -56,6 +58,9 @@ def from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     if obs["count"]:
         obs = obs | {"var": (np.array(obs["var"]) + 1e-8).tolist()}
     agent = saved["agent"] | {"shrink": torch.tensor(min(32 / np.size(obs["mean"]), 1) ** 0.5)}
+    # Its TRPO raised σ to a floor on each use.
+    if (floor := args.pop("min_log_std", None)) is not None and "log_std" in agent:
+        agent["log_std"] = agent["log_std"].clamp(min=floor)
 
     rest = {key: value for key, value in saved.items() if key not in ("rng", "log_sizes")}
     return rest | {"format": 2, "args": args, "agent": agent, "normalizers": [obs, returns]}

@@ -65,9 +65,9 @@ def test_gamma_is_the_discount_for_the_whole_run(script, gamma, action):
 
 
 TABLE_3 = {"num_envs": 1, "num_steps": 2048, "num_minibatches": 32, "update_epochs": 10, "gae_lambda": 0.95}
-TABLE_3 |= {"learning_rate": 3e-4, "critic_learning_rate": 3e-4, "norm_critic": False, "recompute_adv": False}
+TABLE_3 |= {"learning_rate": 3e-4, "critic_learning_rate": 3e-4, "norm_critic": False}
 TABLE_3 |= {"norm_obs": True, "norm_adv": True, "anneal_lr": True, "max_grad_norm": 0}
-POST = {"estimator": "single-path", "max_kl": 0.01, "anneal_kl": False, "cg_damping": 0, "min_log_std": -20}
+POST = {"estimator": "single-path", "max_kl": 0.01, "anneal_kl": False, "cg_damping": 0}
 PAPERS = {
     "ppo_clip": TABLE_3 | {"clip_coef": 0.2},
     "ppo_penalty": TABLE_3 | {"kl_target": 0.01, "anneal_kl": False},
@@ -77,7 +77,7 @@ PAPERS = {
 
 def test_the_papers_settings(script):
     command(script.__name__, "--paper", "--env", "Drift-v0", "--total-timesteps", 1, "--run-dir", "run")
-    everywhere = {"gamma": 0.99, "norm_reward": False, "shrink_obs": False, "init_log_std": 0}
+    everywhere = {"gamma": 0.99, "norm_reward": False, "shrink_obs": False, "norm_actor": False, "init_log_std": 0}
     assert (PAPERS[script.__name__] | everywhere).items() <= json.loads(Path("run/config.json").read_text()).items()
     assert any(name.startswith("critic") for name in saved("run")["agent"]) == (script is not trpo)
 
@@ -118,10 +118,10 @@ def test_the_learning_rate_falls_linearly_unless_switched_off(script):
     assert rates == [pytest.approx([0.003, 0.002, 0.001]), [0.003] * 3]
 
 
-@pytest.mark.parametrize("norm, layer", [(True, torch.nn.LayerNorm), (False, torch.nn.Tanh)])
-def test_norm_critic_chooses_the_critics_layers(script, norm, layer):
-    agent = script.Agent(3, Box(-1, 1), tiny(script, norm_critic=norm))
-    assert isinstance(agent.critic[1], layer) and isinstance(agent.actor[1], torch.nn.Tanh)
+@pytest.mark.parametrize("plain, normed", [("actor", "critic"), ("critic", "actor")])
+def test_each_network_has_layer_norm_unless_switched_off(script, plain, normed):
+    agent = script.Agent(3, Box(-1, 1), tiny(script, **{f"norm_{plain}": False}))
+    assert [type(getattr(agent, name)[1]) for name in (plain, normed)] == [torch.nn.Tanh, torch.nn.LayerNorm]
 
 
 @pytest.mark.parametrize("size, shrink, factor", [(128, True, 0.5), (128, False, 1), (20, True, 1)])
@@ -133,12 +133,11 @@ def test_many_observations_are_shrunk_to_the_norm_of_32(script, size, shrink, fa
     assert seen == [factor] * 2
 
 
-@pytest.mark.parametrize("recompute, estimates", [(True, 3), (False, 1)])
-def test_advantages_are_recomputed_each_epoch_unless_switched_off(ppo, recompute, estimates, monkeypatch):
+def test_advantages_are_estimated_once_for_all_epochs(ppo, monkeypatch):
     calls, gae = [], ppo.gae
     monkeypatch.setattr(ppo, "gae", lambda *given: calls.append(1) or gae(*given))
-    update(ppo, *first_batch(ppo, update_epochs=3, recompute_adv=recompute))
-    assert len(calls) == estimates
+    update(ppo, *first_batch(ppo, update_epochs=3))
+    assert len(calls) == 1
 
 
 def test_the_normalisers_stop_before_the_step_size_runs_out(script):

@@ -61,6 +61,13 @@ def test_delta_and_the_damping_keep_the_values_that_acted():
     assert (args.max_kl, args.cg_damping, args.max_grad_norm) == pytest.approx((8 * 0.006, 8 * 0.06, 0))
 
 
+def test_a_sigma_under_the_floor_keeps_the_value_that_acted():
+    old = saved(STORED / "trpo_wide")
+    old["agent"]["log_std"][:2] = torch.tensor([-3.0, -0.25])
+    torch.save(old, "low.pt")
+    assert load("low.pt").agent.log_std[:2].tolist() == pytest.approx([old["args"]["min_log_std"], -0.25])
+
+
 @pytest.mark.parametrize("failing", range(6))
 def test_a_failed_upgrade_leaves_the_run_as_it_was(failing, monkeypatch):
     shutil.copytree(STORED / "trpo_wide", "run")

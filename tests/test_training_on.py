@@ -80,13 +80,22 @@ def test_init_from_yields_to_flags_and_needs_no_critic_but_refuses_other_sizes()
     assert "nowhere" in refusal("ppo_clip", *flags(init_from="nowhere"))
 
 
+@pytest.mark.parametrize("theirs, ours", [({"norm_actor": False}, {}), ({}, {"paper": True})])
+def test_init_from_builds_the_policy_as_the_other_run_did(script, theirs, ours):
+    source = train(ppo_clip, actor_size=64, critic_size=64, **theirs)
+    settings = {"env": "Drift-v0", "num_envs": 2, "num_steps": 16, "total_timesteps": 1, "workers": 1, "keep_every": 1}
+    first = load(script.train(script.Args(init_from=source, **settings, **ours)) / "checkpoints" / "0000000000.pt")
+    obs = torch.randn(5, *first.obs_space.shape)
+    assert first.agent(obs).mean.equal(load(source).agent(obs).mean)
+
+
 @pytest.mark.parametrize("norm_critic", [False, True])
 def test_init_from_into_a_shared_network_keeps_the_policy_and_says_what_is_new(norm_critic, capsys):
     source = train(ppo_clip, norm_critic=norm_critic)
     run = train(ppo_clip, init_from=source, shared_network=True, learning_rate=0)
     for name, weight in saved(source)["agent"].items():
         assert name.startswith("critic") or weight.equal(saved(run)["agent"][name])
-    assert ("critic.4.weight is not taken" in capsys.readouterr().out) == norm_critic
+    assert ("critic.6.weight is not taken" in capsys.readouterr().out) != norm_critic
 
 
 def test_env_kwargs_reach_the_env_in_training_resuming_and_evaluating(capsys):

@@ -186,13 +186,10 @@ def test_steps_on_a_nearly_deterministic_bandit_keep_both_conditions():
     assert column(run, "charts/episodic_return")[-1] > 0.97
 
 
-def test_sigma_is_part_of_the_step_down_to_its_floor():
+def test_sigma_is_part_of_the_step():
     env = toys.register(reward=lambda a, t: -float(a[0] ** 2), ends=toys.one_step, actions=Box(-1, 1, (1,)))
     settings = {"env": env, "init_log_std": -1, "total_timesteps": 1280, "max_kl": 0.1, "cg_damping": 1}
-    assert saved(train(trpo, min_log_std=-20, **settings))["agent"]["log_std"] < -2
-
-    entropies = column(train(trpo, min_log_std=-1.5, **settings), "losses/entropy")
-    assert min(entropies) == entropies[-1] == pytest.approx(-1.5 + math.log(2 * math.pi * math.e) / 2, abs=1e-6)
+    assert saved(train(trpo, **settings))["agent"]["log_std"] < -2
 
 
 def test_advantages_come_from_the_critic_before_its_fit():

@@ -34,7 +34,7 @@ class Args:
     total_timesteps: int = 1
     env_kwargs: None = None
     device: str = "cpu"
-    num_envs: int = 32  # not the peer's: with as many as our scripts have, it is scored from the same first states
+    num_envs: int = 16  # not the peer's: with as many as our scripts have, it is scored from the same first states
     num_steps: int = 1
 
 

@@ -32,8 +32,8 @@ PEERS = {"ppo_clip": "sb3_ppo", "ppo_penalty": "sb3_ppo", "trpo": "sb3_trpo"}
 PROGRAMS = ["bare", *SCRIPTS, "sb3_ppo", "sb3_trpo"]
 # On the same work, a script takes its peer's value of every other setting that changes what a step costs.
 LIKE_PEER = {
-    "sb3_ppo": "--no-norm-critic --init-log-std 0 --no-recompute-adv",
-    "sb3_trpo": "--no-norm-critic --init-log-std 0 --max-kl 0.01 --cg-damping 0.1 --max-grad-norm 0",
+    "sb3_ppo": "--no-norm-actor --no-norm-critic --init-log-std 0",
+    "sb3_trpo": "--no-norm-actor --no-norm-critic --init-log-std 0 --max-kl 0.01 --cg-damping 0.1 --max-grad-norm 0",
 }
 
 
