@@ -57,7 +57,7 @@ class Args:
     num_envs: int = flag(16, "N: envs that run side by side", low=1, high=4096, paper=1)
     num_steps: int = flag(64, "T: steps in each env per iteration", low=1, paper=2048)
     gamma: float = flag(0.99, "gamma: the discount", high=1)
-    gae_lambda: float = flag(0.92, "lambda: 0 trusts the critic, 1 trusts the rewards", high=1, paper=0.95)
+    gae_lambda: float = flag(0.88, "lambda: 0 trusts the critic, 1 trusts the rewards", high=1, paper=0.95)
     norm_obs: bool = flag(True, "standardise observations by their running statistics")
     norm_reward: bool = flag(True, "divide rewards by the running size of the return", paper=False)
     norm_adv: bool = flag(True, "standardise each batch's advantages")
@@ -78,12 +78,12 @@ class Args:
 
     # The networks
     actor_size: int = flag(64, "units in each of the policy's two hidden layers", low=1, high=8192)
-    critic_size: int = flag(64, "units in each of the critic's two hidden layers", low=1, high=8192)
+    critic_size: int = flag(128, "units in each of the critic's two hidden layers", low=1, high=8192, paper=64)
     norm_actor: bool = flag(True, "the policy has layer norm and ReLU, and not tanh", paper=False)
     norm_critic: bool = flag(True, "the critic has layer norm and ReLU, and not tanh", paper=False)
     shrink_obs: bool = flag(True, "multiply n > 32 standardised observations by sqrt(32 / n)", paper=False)
     shared_network: bool = flag(False, "the critic uses the policy's hidden layers, as in the post")
-    init_log_std: float = flag(-0.5, "log sigma at the start, for actions in [-1, 1]", low=-10, high=10, paper=0.0)
+    init_log_std: float = flag(-0.6, "log sigma at the start, for actions in [-1, 1]", low=-10, high=10, paper=0.0)
 
     # The run
     workers: int = flag(WORKERS, "processes that step envs, this one included; changes only the speed", 1, 1024)

@@ -42,7 +42,7 @@ def test_a_bad_flag_is_named(script, words):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"estimator": "guess"}, {"num_envs": 2.5}, {"max_kl": 0}, {"gamma": "0.9"}, {"gamma": None}, {"init_log_std": -2}],
+    [{"estimator": "guess"}, {"num_envs": 2.5}, {"max_kl": 0}, {"gamma": "0.9"}, {"gamma": None}, {"init_log_std": 11}],
 )
 def test_python_callers_are_checked_too(settings):
     with pytest.raises(RunError, match=dashed(*settings)):

@@ -54,7 +54,7 @@ def test_training_from_python_under_forkserver():
     start = "import multiprocessing; multiprocessing.set_start_method('forkserver', force=True)\n"
     Path("caller.py").write_text(start + block.replace("10_000", "1, workers=2"))
     python("caller.py")
-    assert column(*Path("runs").iterdir(), "global_step") == [2048]
+    assert column(*Path("runs").iterdir(), "global_step") == [1024]
 
 
 def test_a_class_and_a_factory(monkeypatch):
@@ -85,7 +85,7 @@ def test_make_it_yours():
     shutil.copy(common.__file__, ".")
     training, evaluating, comparing = lines.splitlines()
     run(training), run(evaluating), run(comparing.replace("1 2", "1 --total-timesteps 2048"))
-    assert saved("runs/mine")["args"]["rollback"] == 0.5 and "actor.6.weight" in saved("runs/mine")["agent"]
+    assert saved("runs/mine")["args"]["rollback"] == 0.5 and "actor.9.weight" in saved("runs/mine")["agent"]
     assert column("runs/mine", "charts/largest_ratio")[0] > 1
     assert [row["script"] for row in table("runs/returns/returns.csv")] == ["clip", "rollback"]
 

@@ -37,7 +37,7 @@ def exact(agent):
     "settings, shrink",
     [
         ({"estimator": "single-path", "num_steps": 1500}, 1),
-        ({"estimator": "vine", "num_steps": 300, "vine_states": 99, "vine_actions": 4}, 3 / 4),
+        ({"estimator": "vine", "num_steps": 1200, "vine_states": 399, "vine_actions": 4}, 3 / 4),
     ],
     ids=["single-path", "vine"],
 )

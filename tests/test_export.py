@@ -46,7 +46,7 @@ def test_the_file_acts_like_the_agent_with_nothing_of_ours(suffix):
         env = toys.register(actions=space, space=seen)
         run = train([ppo_clip, trpo][number % 2], env=env, run_dir=name, norm_obs=name != "scalar")
         state = saved(run)
-        state["agent"]["actor.4.weight"].normal_()  # so that the actions vary, and some need clipping
+        state["agent"]["actor.6.weight"].normal_()  # so that the actions vary, and some need clipping
         torch.save(state, run / "checkpoint.pt")
         command("closer_look.export", run, "--out", name + suffix)
 

@@ -65,7 +65,7 @@ def test_gamma_is_the_discount_for_the_whole_run(script, gamma, action):
 
 
 TABLE_3 = {"num_envs": 1, "num_steps": 2048, "num_minibatches": 32, "update_epochs": 10, "gae_lambda": 0.95}
-TABLE_3 |= {"learning_rate": 3e-4, "critic_learning_rate": 3e-4, "norm_critic": False}
+TABLE_3 |= {"learning_rate": 3e-4, "critic_learning_rate": 3e-4, "norm_critic": False, "critic_size": 64}
 TABLE_3 |= {"norm_obs": True, "norm_adv": True, "anneal_lr": True, "max_grad_norm": 0}
 POST = {"estimator": "single-path", "max_kl": 0.01, "anneal_kl": False, "cg_damping": 0}
 PAPERS = {

@@ -82,9 +82,10 @@ def test_init_from_yields_to_flags_and_needs_no_critic_but_refuses_other_sizes()
 
 @pytest.mark.parametrize("theirs, ours", [({"norm_actor": False}, {}), ({}, {"paper": True})])
 def test_init_from_builds_the_policy_as_the_other_run_did(script, theirs, ours):
-    source = train(ppo_clip, actor_size=64, critic_size=64, **theirs)
+    source = train(ppo_clip, actor_size=64, **theirs)
     settings = {"env": "Drift-v0", "num_envs": 2, "num_steps": 16, "total_timesteps": 1, "workers": 1, "keep_every": 1}
-    first = load(script.train(script.Args(init_from=source, **settings, **ours)) / "checkpoints" / "0000000000.pt")
+    run = script.train(script.Args(init_from=source, critic_size=8, **settings, **ours))
+    first = load(run / "checkpoints" / "0000000000.pt")
     obs = torch.randn(5, *first.obs_space.shape)
     assert first.agent(obs).mean.equal(load(source).agent(obs).mean)
 

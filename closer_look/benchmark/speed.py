@@ -31,9 +31,10 @@ CASES: dict[str, tuple[str, dict]] = {
 PEERS = {"ppo_clip": "sb3_ppo", "ppo_penalty": "sb3_ppo", "trpo": "sb3_trpo"}
 PROGRAMS = ["bare", *SCRIPTS, "sb3_ppo", "sb3_trpo"]
 # On the same work, a script takes its peer's value of every other setting that changes what a step costs.
+TANH = "--no-norm-actor --no-norm-critic --critic-size 64 --init-log-std 0"
 LIKE_PEER = {
-    "sb3_ppo": "--no-norm-actor --no-norm-critic --init-log-std 0",
-    "sb3_trpo": "--no-norm-actor --no-norm-critic --init-log-std 0 --max-kl 0.01 --cg-damping 0.1 --max-grad-norm 0",
+    "sb3_ppo": TANH,
+    "sb3_trpo": f"{TANH} --max-kl 0.01 --cg-damping 0.1 --max-grad-norm 0",
 }
 
 
