@@ -202,6 +202,7 @@ def test_on_the_same_work_a_script_has_the_peers_networks_and_batch(script, monk
     monkeypatch.setattr("sys.argv", speed.command(script.__name__, "CartPole-v1", speed.SAME))
     common.command_line(given.append, script.Args)
     (args,) = given
+    args.critic_size = int(args.critic_size)  # as `Run` would
     agent = script.Agent(4, gym.spaces.Discrete(2), args)
     for network, outputs in (agent.actor, 2), (agent.critic, 1):
         assert [getattr(layer, "out_features", type(layer)) for layer in network] == [64, nn.Tanh, 64, nn.Tanh, outputs]

@@ -17,7 +17,7 @@ from common import Normalizer, RunError
 
 def homing(script, **changes):
     env = toys.register(toys.Homing, limit=20, **changes)
-    run = script.train(script.Args(env=env, num_envs=16, num_steps=32, total_timesteps=15_000, workers=1))
+    run = script.train(script.Args(env=env, num_envs=16, num_steps=32, total_timesteps=30_000, workers=1))
     return column(run, "charts/episodic_return")[-1]
 
 
@@ -30,7 +30,7 @@ def at_calls(numbers, wild):
 @pytest.mark.parametrize("script", [ppo_clip, trpo], ids=lambda module: module.__name__)
 def test_glitches_and_units_change_nothing(script):
     plain = homing(script)
-    assert plain > -4.5  # a policy that does not move scores -20
+    assert plain > -3  # a policy that does not move scores -20
     for changes in (
         {"earn": at_calls({30, 100, 200}, -1e6)},  # before the normalisers have any scale
         {"earn": at_calls({400, 1500, 2500}, -1e6)},
