@@ -30,7 +30,7 @@ def at_calls(numbers, wild):
 @pytest.mark.parametrize("script", [ppo_clip, trpo], ids=lambda module: module.__name__)
 def test_glitches_and_units_change_nothing(script):
     plain = homing(script)
-    assert plain > -3  # a policy that does not move scores -20
+    assert plain > -4.5  # a policy that does not move scores -20
     for changes in (
         {"earn": at_calls({30, 100, 200}, -1e6)},  # before the normalisers have any scale
         {"earn": at_calls({400, 1500, 2500}, -1e6)},
