@@ -1,6 +1,7 @@
 """What the commands' command lines have in common."""
 
 import argparse
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -48,6 +49,12 @@ def integer(low: int, high: int = 10**9) -> Callable[[str], int]:
         return int(float(text))
 
     return whole_number
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a number over 0, not {text}")
+    return float(text)
 
 
 @contextmanager

@@ -14,17 +14,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from closer_look.cli import Parser, integer, progress_bar
+from closer_look.cli import Parser, integer, positive, progress_bar
 from closer_look.episodes import play
 from closer_look.experiments.batches import ENVS, TrainingBatches
-from closer_look.experiments.maths import policy_parameters, updated
+from closer_look.experiments.maths import policy_parameters, standard_error, updated
 from closer_look.experiments.study import run_study
 from closer_look.figures import Figure, panels
-from closer_look.trained import Trained
-from common import Batch, Rollout
+from closer_look.tables import number
+from closer_look.trained import Trained, new_seed
+from common import Batch, Rollout, kl
 
-REACH, RANDOM_NORM = 3, 2  # both axes run from 0 to 3, and the random direction has norm 2, as in the paper
-DEFAULT_STEPS, MOST_EPISODES = 24_000, 512  # for each point, unless --episodes says otherwise
+REACH = 3  # both axes run from 0 to 3, as in the paper
+GRID_STEPS, UPDATE_STEPS = 30_000, 100_000  # in the episodes of one policy, unless flags say otherwise
+MOST_EPISODES, MOST_ENVS = 1024, 128
 LONGEST_WAIT = 1000  # an update's batch starts this many steps into its episodes, at most
 
 
@@ -35,11 +37,35 @@ def moved(trained: Trained, obs: Tensor, shift: Tensor) -> nn.Module:
     return agent
 
 
-def true_return(agent: nn.Module, rollout: Rollout, episodes: int, cap: int) -> dict[str, float]:
-    """The mean undiscounted return of the sampling policy, and its standard error."""
-    returns = play(agent, rollout, episodes, cap)[:, 0]
-    error = returns.std(ddof=1) / math.sqrt(len(returns))
-    return {"return": float(returns.mean()), "return_error": float(error), "episodes": len(returns)}
+def random_direction(trained: Trained, obs: Tensor, step: Tensor, norm: float | None) -> Tensor:
+    """Of length `norm`. Without one, it changes the policy as much as `step` does, so that neither drowns the other."""
+    direction = nn.functional.normalize(torch.randn_like(step), dim=0)
+    if norm:
+        return norm * direction
+    direction *= step.norm()
+    for _ in range(3):  # the KL is nearly quadratic in the length
+        wanted, found = (kl(trained.agent(obs), moved(trained, obs, x)(obs)).mean().item() for x in (step, direction))
+        direction *= math.sqrt(wanted / found) if min(wanted, found) > 0 else 1
+    return direction
+
+
+class Judge:
+    """Plays a policy's episodes. With one seed, any two policies meet the same first states and the same noise."""
+
+    def __init__(self, trained: Trained, episodes: int, workers: int, cleanup: ExitStack) -> None:
+        self.episodes, self.cap = episodes, trained.cap()
+        num_envs = math.ceil(episodes / math.ceil(episodes / MOST_ENVS))
+        self.rollout: Rollout = cleanup.enter_context(trained.rollout(num_envs, workers))
+
+    @torch.random.fork_rng(devices=[])
+    def returns(self, agent: nn.Module, seed: int) -> np.ndarray:
+        """Undiscounted, and with sampled actions."""
+        torch.manual_seed(seed)
+        return play(agent, self.rollout, self.episodes, self.cap)[:, 0]
+
+
+def summary(name: str, values: np.ndarray) -> dict[str, float]:
+    return {name: float(values.mean()), f"{name}_error": standard_error(values), "episodes": len(values)}
 
 
 @torch.no_grad()
@@ -50,48 +76,52 @@ def surrogate_gain(trained: Trained, agent: nn.Module, batch: Batch) -> float:
     return (after - before).item()
 
 
+def survey(trained: Trained, batch: Batch, judge: Judge, options: argparse.Namespace, bar: Any) -> list[dict]:
+    """The grid over one real update and a random direction. All its points are played with one seed."""
+    start = parameters_to_vector(policy_parameters(trained.agent, batch.obs)).detach()
+    step = parameters_to_vector(policy_parameters(updated(trained, batch), batch.obs)).detach() - start
+    direction, seed, rows = random_direction(trained, batch.obs, step, options.random_norm), new_seed(), []
+    for along, across in product(np.linspace(0, REACH, options.grid).tolist(), repeat=2):
+        agent = moved(trained, batch.obs, along * step + across * direction)
+        row = {"measure": "grid", "step": along, "random": across, "random_norm": direction.norm().item()}
+        row["surrogate"] = surrogate_gain(trained, agent, batch)
+        rows.append(row | summary("return", judge.returns(agent, seed)))
+        bar.update()
+    return rows
+
+
+def judge_update(trained: Trained, batch: Batch, judge: Judge) -> dict:
+    """One real update, against an estimate of the origin that is its own and has its seed."""
+    agent, seed = updated(trained, batch), new_seed()
+    before, after = judge.returns(trained.agent, seed), judge.returns(agent, seed)
+    row = {"measure": "update", "surrogate": surrogate_gain(trained, agent, batch)}
+    return row | summary("origin", before) | summary("return", after) | summary("change", after - before)
+
+
 def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
     args = trained.args
     if options.step_samples:
         args = replace(args, num_steps=math.ceil(options.step_samples / args.num_envs))
+    with trained.rollout(ENVS, options.workers) as pilot:
+        length = play(trained.agent, pilot, 1, trained.cap())[:, 1].mean()
+    per_point, per_update = (int(np.clip(steps / length, 2, MOST_EPISODES)) for steps in (GRID_STEPS, UPDATE_STEPS))
+    per_point, per_update = options.episodes or per_point, options.update_episodes or options.episodes or per_update
+
     bar = progress_bar(options.grid**2 + options.updates, f"step {trained.step:,}", "policy")
-    cap = trained.cap()
-    with bar, trained.rollout(ENVS, options.workers) as judge, ExitStack() as cleanup:
+    with bar, ExitStack() as cleanup:
         batches = TrainingBatches(trained, options.workers, cleanup, args)
-        length = play(trained.agent, judge, 1, cap)[:, 1].mean()
-        episodes = options.episodes or min(math.ceil(DEFAULT_STEPS / length), MOST_EPISODES)
 
-        # Every update is compared with the origin, so that gets four times the episodes.
-        origin = true_return(trained.agent, judge, 4 * max(episodes, ENVS), cap)
-        batches.restart(LONGEST_WAIT)
-        batch, _ = batches.next()
-        start = parameters_to_vector(policy_parameters(trained.agent, batch.obs)).detach()
-        step = parameters_to_vector(policy_parameters(updated(trained, batch), batch.obs)).detach() - start
-        direction = RANDOM_NORM * nn.functional.normalize(torch.randn_like(step), dim=0)
-
-        rows: list[dict] = []
-        for along, across in product(np.linspace(0, REACH, options.grid).tolist(), repeat=2):
-            agent = moved(trained, batch.obs, along * step + across * direction)
-            row = {
-                "measure": "grid",
-                "step": along,
-                "random": across,
-                "surrogate": surrogate_gain(trained, agent, batch),
-            }
-            rows.append(row | (true_return(agent, judge, episodes, cap) if along or across else origin))
-            bar.update()
-
-        for _ in range(options.updates):
+        def fresh() -> Batch:
             batches.restart(LONGEST_WAIT)
-            batch, _ = batches.next()
-            agent = updated(trained, batch)
-            true = true_return(agent, judge, episodes, cap)
-            change = {"change": true["return"] - origin["return"]}
-            change["change_error"] = math.hypot(true["return_error"], origin["return_error"])
-            rows.append({"measure": "update", "surrogate": surrogate_gain(trained, agent, batch)} | true | change)
+            return batches.next()[0]
+
+        grid = survey(trained, fresh(), Judge(trained, per_point, options.workers, cleanup), options, bar)
+        judge, updates = Judge(trained, per_update, options.workers, cleanup), []
+        for _ in range(options.updates):
+            updates.append(judge_update(trained, fresh(), judge))
             bar.update()
-    print(f"After {trained.step:,} steps: {verdict(rows[options.grid**2 :])}".replace("\n", " "))
-    return rows
+    print(f"After {trained.step:,} steps: {verdict(updates)}".replace("\n", " "))
+    return grid + updates
 
 
 def count_harmful(updates: list[dict], errors: int) -> int:
@@ -100,50 +130,50 @@ def count_harmful(updates: list[dict], errors: int) -> int:
 
 
 def verdict(updates: list[dict]) -> str:
+    origins, changes = (np.array([row[key] for row in updates]) for key in ("origin", "change"))
+    error = standard_error(changes) if len(updates) > 1 else updates[0]["change_error"]
     return (
-        f"{sum(row['surrogate'] > 0 for row in updates)} of {len(updates)} updates improved the surrogate;\n"
-        f"{count_harmful(updates, 1)} of them lowered the return by over 1 s.e.\n"
-        f"and {count_harmful(updates, 2)} by over 2 (noise alone averages 16% and 2%)"
+        f"{sum(row['surrogate'] > 0 for row in updates)} of {len(updates)} updates improved the surrogate, and\n"
+        f"{count_harmful(updates, 2)} of those lowered the return by over 2 s.e. The mean\n"
+        f"change is {number(changes.mean())} +- {number(2 * error)}, on a return of {number(origins.mean(), 0)}."
     )
 
 
-def draw_grid(ax: Any, grid: list[dict], column: str, labels: list[str]) -> None:
+def draw_grid(ax: Any, grid: list[dict], column: str, title: str) -> None:
     side = math.isqrt(len(grid))
-    values = np.array([row[column] for row in grid])
-    # Blue is better than the origin and red is worse. The scale ignores the few worst corners.
-    change = values - values[0]
-    reach = np.quantile(abs(change), 0.8) or 1
-    ticks = np.linspace(0, REACH, side)
-    ax.pcolormesh(ticks, ticks, change.reshape(side, side).T, cmap="RdBu", vmin=-1.5 * reach, vmax=1.5 * reach)
-    for row, label, shade in zip(grid, labels, abs(change), strict=True):
-        style = {"fontsize": min(32 / side, 9), "color": "white" if shade > reach else "black"}
-        ax.text(row["step"], row["random"], label, ha="center", va="center", **style)
-    ax.set(xlabel="multiples of a real update", ylabel=f"multiples of a random direction of norm {RANDOM_NORM}")
-    ax.yaxis.label.set_fontsize("small")
+    ticks, values = np.linspace(0, REACH, side), np.reshape([row[column] for row in grid], (side, side)).T
+    ax.figure.colorbar(ax.pcolormesh(ticks, ticks, values), ax=ax)
+    ax.plot([0, 1], [0, 0], "o-", color="red", markevery=[1])
+    ax.set(xlabel="multiples of a real update (red)", title=title)
+    ax.set_ylabel(f"multiples of a random step of norm {grid[0]['random_norm']:.2g}")
     ax.grid(False)
 
 
 def draw(rows: list[dict], name: str) -> Figure:
     steps = [(step, list(group)) for step, group in groupby(rows, itemgetter("global_step"))]
-    figure, axes = panels(len(steps), 3, f"{name}: blue is better than the agent itself at (0, 0), and red is worse")
+    judged = [row for row in rows if row["measure"] == "update"]
+    harmful = f"{count_harmful(judged, 2)} of {len(judged)} updates raised the surrogate and clearly lowered the return"
+    figure, axes = panels(len(steps), 3, f"{name}: {harmful}")
     for (step, at_step), (left, middle, right) in zip(steps, axes, strict=True):
         grid, updates = ([row for row in at_step if row["measure"] == kind] for kind in ("grid", "update"))
-        draw_grid(left, grid, "surrogate", [f"{row['surrogate']:+.2g}" for row in grid])
-        draw_grid(middle, grid, "return", [f"{row['return']:.4g}\n± {row['return_error']:.3g}" for row in grid])
-        left.set_title(f"Surrogate gain after {step:,} steps")
-        middle.set_title("True return ± standard error")
+        draw_grid(left, grid, "surrogate", f"Surrogate gain after {step:,} steps")
+        noise = number(np.median([row["return_error"] for row in grid]), 0)
+        draw_grid(middle, grid, "return", f"True return (s.e. {noise})")
         gain, change, error = np.array([[r["surrogate"], r["change"], r["change_error"]] for r in updates]).T
-        right.errorbar(gain, change, error, fmt="o", markersize=3, linewidth=0.8)
+        right.errorbar(gain, change, 2 * error, fmt="o", markersize=3, linewidth=0.8)
         right.axhline(0, color="grey", linewidth=0.8)
-        right.set(xlabel="surrogate gain of an independent update", ylabel="change in true return")
+        right.set(xlabel="surrogate gain of an independent update", ylabel="change in true return, ± 2 s.e.")
         right.set_title(verdict(updates), fontsize="small")
     return figure
 
 
 if __name__ == "__main__":
     parser = Parser(__doc__)
-    parser.add_argument("--grid", type=integer(2, 101), default=4, help="points along each axis")
-    parser.add_argument("--updates", type=integer(1), default=24, help="independent updates to judge")
-    parser.add_argument("--episodes", type=integer(2), help=f"per policy; else enough for {DEFAULT_STEPS} steps")
+    parser.add_argument("--grid", type=integer(2, 101), default=7, help="points along each axis")
+    parser.add_argument("--random-norm", type=positive, help="the paper's is 2; else the one with the update's KL")
+    parser.add_argument("--episodes", type=integer(2), help=f"per policy; else enough for {GRID_STEPS} steps")
+    parser.add_argument("--updates", type=integer(1), default=12, help="independent updates to judge")
+    about = f"before and after each of those; else --episodes, or enough for {UPDATE_STEPS} steps"
+    parser.add_argument("--update-episodes", type=integer(2), help=about)
     parser.add_argument("--step-samples", type=integer(1), help="env steps behind each update; else as in training")
     run_study(parser, "landscape", measure, draw, checkpoints=1)

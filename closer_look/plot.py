@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from closer_look.cli import Parser
-from closer_look.figures import Figure, panels
+from closer_look.figures import Figure, legend, panels
 from common import RunError, require
 
 RETURN, TIME = "charts/episodic_return", "charts/wall_time"
@@ -83,13 +83,14 @@ def count(values: np.ndarray) -> str:
     return str(len(values)) if present.min() == len(values) else f"{present.min()} to {len(values)}"
 
 
-def draw(curves: list[Curve], x: str = "global_step", y: str = RETURN) -> Figure:
+def draw(curves: list[Curve], x: str = "global_step", y: str = RETURN, title: str = "") -> Figure:
     groups: dict[str, dict[str, list[Curve]]] = defaultdict(lambda: defaultdict(list))
     for curve in curves:
         groups[curve.env][curve.label].append(curve)
     labels = shortened(list(dict.fromkeys(curve.label for curve in curves)))
     columns = min(len(groups), 3)
-    figure, axes = panels(math.ceil(len(groups) / columns), columns, "Mean over runs, with a band from least to most")
+    title = f"{title}\nThe mean over (so many) runs, with a band from least to most".strip().replace("$", r"\$")
+    figure, axes = panels(math.ceil(len(groups) / columns), columns, title)
     for ax, (env, by_label) in zip(axes.flat, groups.items(), strict=False):
         for label, alike in by_label.items():
             grid, values = summarise(alike)
@@ -98,7 +99,7 @@ def draw(curves: list[Curve], x: str = "global_step", y: str = RETURN) -> Figure
             ax.fill_between(grid, masked.min(0), masked.max(0), color=color, alpha=0.15, linewidth=0)
         ax.set(title=env, xlabel=LABELS.get(x, x), ylabel=LABELS.get(y, y))
         ax.ticklabel_format(axis="x", scilimits=(-3, 4))
-        ax.legend(fontsize="small")
+        legend(ax)
     for ax in axes.flat[len(groups) :]:
         ax.remove()
     return figure
@@ -109,7 +110,7 @@ def main(options: argparse.Namespace) -> None:
     require(not options.labels or len(options.labels) == len(options.runs), "--labels needs one label for each run")
     curves = read_curves(options.runs, x, options.y, options.labels)
     require(curves, f"no run has a value of {options.y}")
-    figure = draw(curves, x, options.y)
+    figure = draw(curves, x, options.y, options.title)
     if options.out.suffix[1:] not in figure.canvas.get_supported_filetypes():
         raise RunError(f"--out must end in a picture's suffix, such as .png, .svg or .pdf, not {options.out.name!r}")
     figure.savefig(options.out)
@@ -122,5 +123,6 @@ if __name__ == "__main__":
     parser.add_argument("--x", default="steps", help="steps, time, or a column of progress.csv")
     parser.add_argument("--y", default=RETURN, help="a column of progress.csv")
     parser.add_argument("--labels", nargs="+", help="one for each run; runs with the same label share a line")
+    parser.add_argument("--title", default="", help="of the figure")
     parser.add_argument("--out", type=Path, default=Path("curves.png"), help="the picture to write")
     parser.run(main)

@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 
 from closer_look.cli import Parser, integer, progress_bar
-from closer_look.experiments.agreement import STREAMS, Agreement, doublings, draw_cosines, mark_batch
+from closer_look.experiments.agreement import STREAMS, T_95, Agreement, doublings, draw_cosines, mark_batch
 from closer_look.experiments.batches import estimator
-from closer_look.experiments.maths import policy_gradient, updated
+from closer_look.experiments.maths import policy_gradient, standard_error, updated
 from closer_look.experiments.study import run_study
 from closer_look.experiments.true_returns import LONGEST, Episodes
-from closer_look.figures import Figure, panels
+from closer_look.figures import Figure, legend, panels
+from closer_look.tables import span
 from closer_look.trained import Trained
 from common import Batch, RunError
 
@@ -54,10 +55,9 @@ def fit_critic(agent: Any, obs: Tensor, returns: Tensor, held_out: Batch) -> Val
     return best.value
 
 
-@torch.no_grad()
-def against_baseline(batch: Batch, baseline: Value, args: Any) -> Batch:
+def against_baseline(batch: Batch, values: Tensor, args: Any) -> Batch:
     """Advantages of R − b(s), standardised if the run's were."""
-    advantages = batch.returns - baseline(batch.obs)
+    advantages = batch.returns - values
     if args.norm_adv:
         std, mean = torch.std_mean(advantages, correction=0)
         advantages = (advantages - mean) / (std + 1e-8)
@@ -103,6 +103,15 @@ def error_rows(trained: Trained, episodes: Episodes, fitted: Value | None) -> li
     ]
 
 
+def baseline_row(name: str, misses: np.ndarray, yardstick: np.ndarray) -> dict:
+    """From each stream's mean relative and squared error, [streams, 2], of a baseline and of the one to beat."""
+    by_stream = {"relative_error": misses[:, 0], "squared_error_ratio": misses[:, 1] / yardstick[:, 1]}
+    row: dict[str, Any] = {"measure": "baseline", "baseline": name}
+    for key, values in by_stream.items():
+        row |= {key: float(values.mean()), f"{key}_interval": T_95 * standard_error(values)}
+    return row
+
+
 def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
     has_critic = estimator(trained.args) == "gae"
     args = trained.args if has_critic else replace(trained.args, estimator="gae")
@@ -141,17 +150,23 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
 
         # With true returns, a baseline changes only the variance. GAE, which training uses, also changes the mean.
         agreements: dict[str, list[Agreement]] = defaultdict(lambda: [Agreement(n) for n in parts])
+        misses = {name: np.zeros((STREAMS, 2)) for name in baselines}
         for number in range(STREAMS):
             for batch in islice(stream(), parts[-1]):
-                variants = {name: against_baseline(batch, value, args) for name, value in baselines.items()}
+                variants = {}
+                for name, baseline in baselines.items():
+                    values = baseline(batch.obs).detach()
+                    variants[name] = against_baseline(batch, values, args)
+                    errors = relative_errors(values, batch.returns), (values - batch.returns).square()
+                    misses[name][number] += [error.mean().item() / parts[-1] for error in errors]
                 if has_critic:
-                    variants["agent's critic, with GAE"] = trained.script.estimate_advantages(
-                        trained.agent, batch, args
-                    )
+                    with_gae = trained.script.estimate_advantages(trained.agent, batch, args)
+                    variants["agent's critic, with GAE"] = with_gae
                 for name, variant in variants.items():
                     gradient = policy_gradient(trained, variant, args)
                     for agreement in agreements[name]:
                         agreement.add(number, gradient, size)
+    rows += [baseline_row(name, misses[name], misses["agent's critic" if has_critic else "none"]) for name in misses]
     return rows + [
         {"measure": "agreement", "baseline": k} | a.row() for k, by_size in agreements.items() for a in by_size
     ]
@@ -159,7 +174,9 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
 
 def draw(rows: list[dict], name: str) -> Figure:
     steps = [(step, list(group)) for step, group in groupby(rows, itemgetter("global_step"))]
-    title = f"{name}: the critic's error (top), and gradient agreement by baseline, with 95% intervals (bottom)"
+    missed = [row["relative_error"] for row in rows if "relative_error" in row and row["baseline"] == "agent's critic"]
+    error = f"the critic misses the true return by {span(missed, '{:.0%}')}" if missed else "the critic's error"
+    title = f"{name}: {error} (top).\nThe better a baseline, the more two gradient estimates agree (bottom)."
     figure, axes = panels(2, len(steps), title, sharey="row")
     for (step, at_step), (top, bottom) in zip(steps, axes.T, strict=True):
         errors = [row for row in at_step if row["measure"] == "error"]
@@ -169,12 +186,12 @@ def draw(rows: list[dict], name: str) -> Figure:
         top.scatter(median, names, marker="x", label="median")
         top.set(title=f"After {step:,} steps", xlabel="|V - R| / |R|, in %", xlim=(0, None))
         top.tick_params(axis="y", labelsize="small")
-        top.legend(fontsize="small")
+        legend(top)
         agreements = [row for row in at_step if row["measure"] == "agreement"]
         for baseline, group in groupby(agreements, itemgetter("baseline")):
             draw_cosines(bottom, list(group), "pairwise", baseline)
         mark_batch(bottom, agreements[0]["samples"])
-    axes[1, 0].set_ylabel("mean pairwise cosine")
+    axes[1, 0].set_ylabel("mean pairwise cosine, with its 95% interval")
     return figure
 
 

@@ -11,12 +11,13 @@ import torch
 import toys
 from helpers import RAW, command, contents, refusal, table, train
 
+import common
 import ppo_clip
 import trpo
 from closer_look import gradients, landscape, load, values
 from closer_look.experiments import batches, true_returns
 from closer_look.experiments.agreement import Agreement
-from closer_look.experiments.maths import policy_gradient
+from closer_look.experiments.maths import policy_gradient, policy_parameters
 from closer_look.experiments.true_returns import Episodes
 
 GAMMA = {"gamma": 0.9}
@@ -106,6 +107,11 @@ def test_a_perfect_critic_scores_the_returns_own_noise_and_beats_no_baseline():
     assert [row["mean_relative_error"] for row in rows[:5]] == pytest.approx([noise] * 5, rel=0.1)
     cosines = {row["baseline"]: row["pairwise_cosine"] for row in rows if row.get("samples") == 128}
     assert cosines["none"] < 0.7 and min(cosines["agent's critic"], cosines["fitted critic"]) > 0.85
+    none, own, fitted = (row for row in rows if row["measure"] == "baseline")
+    assert own["relative_error"] == pytest.approx(noise, abs=2 * own["relative_error_interval"])
+    assert own["relative_error_interval"] < noise / 10
+    # A return is 10 +- 1, so with no baseline its square is 101, and no critic can do better than 1.
+    assert [row["squared_error_ratio"] for row in (none, own, fitted)] == pytest.approx([101, 1, 1], rel=0.1)
 
 
 def test_a_finished_run_is_studied_at_its_last_update():
@@ -134,17 +140,40 @@ def test_an_env_that_truncates_itself_gives_unbiased_returns_or_none(capsys):
     assert "true returns is left out" in capsys.readouterr().out
 
 
+def landscape_options(**given):
+    usual = {"grid": 2, "updates": 3, "update_episodes": None, "random_norm": None, "step_samples": None, "workers": 1}
+    return Namespace(**usual | given)
+
+
 def test_the_landscape_starts_at_the_agent_and_follows_its_update(script):
     trained = bandit(script, num_steps=32, learning_rate=0.02)
     torch.nn.init.constant_(trained.agent.actor[-1].bias, 3)
     torch.nn.init.constant_(trained.agent.critic[-1].bias, 13)
-    options = Namespace(grid=2, updates=3, episodes=256, step_samples=None, workers=1)
-    origin, _, far, _, *updates = landscape.measure(trained, options)
+    origin, _, far, _, *updates = landscape.measure(trained, landscape_options(episodes=1024))
     assert (origin["step"], origin["random"], origin["surrogate"]) == (0, 0, 0)
     assert origin["return_error"] == pytest.approx(1 / math.sqrt(1024), rel=0.1)
     assert origin["return"] == pytest.approx(13, abs=4 * origin["return_error"])
     assert (far["step"], far["random"]) == (3, 0) and far["return"] > 13 + 2 * far["return_error"]
     assert len({row["surrogate"] for row in updates if row["surrogate"] > 0}) == 3
+
+
+def test_each_update_has_its_own_origin_and_shares_its_noise():
+    rows = landscape.measure(bandit(ppo_clip), landscape_options(episodes=4, update_episodes=200, random_norm=2))
+    grid, updates = rows[:4], rows[4:]
+    assert [row["episodes"] for row in rows] == [4] * 4 + [200] * 3 and grid[0]["random_norm"] == pytest.approx(2)
+    assert len({row["origin"] for row in updates}) == 3
+    assert all(0 < row["change_error"] < row["origin_error"] / 10 for row in updates)
+
+
+@pytest.mark.parametrize("length", [0.01, 0.3])
+def test_the_random_axis_changes_the_policy_as_much_as_the_update_does(length):
+    trained, obs = load(train(ppo_clip)), torch.randn(100, 1)
+    step = torch.zeros(sum(p.numel() for p in policy_parameters(trained.agent, obs)))
+    step[-1] = length  # the mean's bias
+    direction = landscape.random_direction(trained, obs, step, None)
+    found = common.kl(trained.agent(obs), landscape.moved(trained, obs, direction)(obs)).mean().item()
+    assert found == pytest.approx((length / trained.agent.log_std.exp().item()) ** 2 / 2, rel=0.05)
+    assert not landscape.random_direction(trained, obs, 0 * step, None).any()  # as when TRPO rejects its step
 
 
 def test_only_updates_that_gain_and_then_lose_count_as_harmful():

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from closer_look.experiments.maths import standard_error
+from closer_look.figures import legend
+
 STREAMS = 10  # of samples, with no episode in common. Ilyas et al. also compare 10 estimates.
 T_95 = 2.262  # Student's t for a 95% interval from 10 values
 
@@ -47,7 +50,7 @@ class Agreement:
             found["reference"] = means @ unit(reference), 1
         row = {"samples": self.parts * self.samples / self.added.total()}
         for name, (cosines, multiple) in found.items():
-            error = multiple * cosines.std().item() / math.sqrt(STREAMS)
+            error = multiple * standard_error(cosines.numpy())
             row |= {f"{name}_cosine": cosines.mean().item(), f"{name}_interval": T_95 * error}
         return row
 
@@ -70,4 +73,4 @@ def mark_batch(ax: Any, samples: float) -> None:
     ax.axhline(0, color="grey", linewidth=0.8)
     ax.axvline(samples, color="black", linestyle=":", label="training batch")
     ax.set_ylim(top=1.02)
-    ax.legend(fontsize="small")
+    legend(ax)

@@ -3,11 +3,17 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from closer_look.trained import Trained
 from common import Batch
+
+
+def standard_error(values: Any) -> float:
+    """Of the mean of independent values."""
+    return float(np.std(values, ddof=1) / np.sqrt(len(values)))
 
 
 def policy_parameters(agent: nn.Module, obs: Tensor) -> list[nn.Parameter]:
