@@ -10,12 +10,13 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
+import toys
 from helpers import column, command, edited_copy, refusal, table, wait_for, weights
 from torch import nn
 
 import common
 import ppo_clip
-from closer_look.benchmark import race, record, scores, speed, tricks, turns
+from closer_look.benchmark import paper, race, record, scores, speed, tricks, turns
 from closer_look.benchmark.entries import Entry
 from closer_look.script import load_script
 from common import RunError
@@ -80,6 +81,13 @@ def test_many_flags_and_no_finished_episode_still_make_a_table(calls):
     assert re.findall(r"\| (500|nan) ", Path("out/returns.md").read_text()) == ["500", "nan"]
 
 
+def test_a_run_that_diverges_counts_as_it_last_stood_and_is_named():
+    edited_copy(ppo_clip, "mine.py", ("(-objective).backward()", "(objective / (progress == 0)).backward()"))
+    command(*JOB, "--scripts", f"mine.py {SMALL}", "--labels", "wild", "--envs", "CartPole-v1", "--seeds", 1)
+    assert "before that: wild on CartPole-v1 with seed 1." in Path("out/returns.md").read_text()
+    assert float(table("out/returns.csv")[0]["mode_return"]) > 5
+
+
 def test_a_failed_run_is_reported_and_not_left_out():
     words = "returns", "--scripts", "trpo", "--envs", "Nope-v0", "--seeds", 1
     assert "cannot make env 'Nope-v0'" in refusal("closer_look.benchmark", *words)
@@ -109,7 +117,7 @@ def recorded(entry, **returns):
     """Put runs with these returns, for seeds 1, 2 and so on, in the record."""
     for env, values in returns.items():
         for seed, value in enumerate(values, 1):
-            row = {"run": entry.run_name(f"{env}-v4", seed, 10**6), "mode_return": value, "training_return": 1}
+            row = {"run": entry.run_name(f"{env}-v4", seed, 10**6), "mode_return": value, "training_return": value}
             record.add(Path("out/record.jsonl"), row | {"curve": {"return": []}})
 
 
@@ -124,6 +132,29 @@ def test_the_score_is_the_mean_share_of_sacs_return(calls):
     assert "| trpo | 3505 (2003 to 5007) | 4856 (4856 to 4856) | 0.55 +- 0.15 | 1 of 5 |" in text
     assert "| ppo_clip | 5007 | | | 0 of 1 |" in text and "ppo_penalty" not in text and not calls
     assert scores.failed({"env": "HalfCheetah-v4", "mode_return": 4000})
+
+
+def test_the_papers_table_runs_from_random_actions_to_each_tasks_best_run(monkeypatch):
+    monkeypatch.setattr(paper, "random_return", {"Hopper-v4": 20, "Reacher-v4": -44}.get)
+    unclipped, clipped, adaptive, _ = (Entry(words, "") for words, _ in paper.OBJECTIVES.values())
+    recorded(unclipped, Hopper=[20], Reacher=[-84])  # 0, and −1
+    recorded(clipped, Hopper=[2020, 1020], Reacher=[-14, -14])  # 1 and 0.5, and 0.75
+    recorded(adaptive, Reacher=[-4])
+    command("closer_look.benchmark", "paper", "--no-train", "--out", "out")
+    text = " ".join(Path("out/paper.md").read_text().split())
+    assert "| No clipping or penalty | -0.50 | -0.39 | 2 |" in text and "| 0.75 +- 0.12 | 0.82 | 4 |" in text
+    assert "| Adaptive KL, d_targ 0.01 | | 0.74 | 1 |" in text and "published | 2316 | -6.7 |" in text
+
+
+def test_the_papers_table_trains_four_different_objectives(calls):
+    command("closer_look.benchmark", "paper", "--envs", "Reacher-v4", "--seeds", 1, "--total-timesteps", 1)
+    assert len({row["mode_return"] for row in table("runs/paper/returns.csv")}) == 4
+    assert sorted(column(run, "losses/clipfrac")[0] > 0 for run in Path("runs/paper").glob("*clip*")) == [False, True]
+
+
+def test_random_actions_are_uniform_and_play_whole_episodes():
+    env = toys.register(actions=gym.spaces.Box(0, 4), reward=lambda a, t: a.item(), ends=lambda t: (t >= 5, False))
+    assert paper.random_return(env, 1000) == pytest.approx(10, abs=0.3)
 
 
 def test_a_trick_is_compared_with_the_defaults_on_its_own_envs():

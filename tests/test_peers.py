@@ -37,6 +37,10 @@ def test_on_the_same_work_a_peer_has_our_batch_and_logs_raw_returns(peer):
     assert column("run", "global_step") == [64, 128] and column("run", "charts/episodic_return") == [35, 35]
 
 
+def test_a_peer_is_scored_from_our_first_states(script):
+    assert peers.Args.num_envs == script.Args.num_envs
+
+
 def test_the_returns_job_runs_a_tuned_peer():
     words = "--scripts", "sb3_trpo", "--envs", "Pendulum-v1", "--seeds", 1, "--total-timesteps", 1, "--out", "out"
     command("closer_look.benchmark", "returns", *words)

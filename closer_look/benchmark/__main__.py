@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from closer_look.benchmark import race, returns, speed, tricks
+from closer_look.benchmark import paper, race, returns, speed, tricks
 from closer_look.benchmark.scores import SAC
 from closer_look.cli import Parser, integer
 from closer_look.script import SCRIPTS
@@ -34,7 +34,14 @@ add_entries(job, SCRIPTS)
 job.add_argument("--envs", nargs="+", default=list(SAC), help="Gymnasium ids")
 add_runs(job)
 add_pool(job)
+job.add_argument("--title", default="", help="of the figures")
 job.set_defaults(job=returns.main)
+
+job = jobs.add_parser("paper", help="reproduce table 1 of the PPO paper")
+job.add_argument("--envs", nargs="+", choices=list(paper.BASELINES), default=list(paper.BASELINES), help="its tasks")
+add_runs(job)
+add_pool(job)
+job.set_defaults(job=paper.main)
 
 job = jobs.add_parser("tricks", help="switch off each of a script's tricks in turn, and see what its score loses")
 job.add_argument("--script", choices=list(tricks.TRICKS), default="ppo_clip", help="whose tricks")

@@ -35,7 +35,13 @@ def add(record: Path, row: dict) -> None:
 def measure(out: Path, entry: Entry, env: str, seed: int, steps: int) -> dict[str, Any]:
     """Train one run, or what is left of it, and evaluate it."""
     run, own = out / entry.run_name(env, seed, steps), ("--env", env, "--workers", 1)
-    python(*entry.command, *own, "--seed", seed, "--total-timesteps", steps, "--run-dir", run)
+    diverged = {}
+    try:
+        python(*entry.command, *own, "--seed", seed, "--total-timesteps", steps, "--run-dir", run)
+    except RunError as error:  # divergence is a result, and would only recur
+        if "made the agent non-finite" not in str(error) or not (run / "progress.csv").exists():
+            raise
+        diverged = {"diverged": True}
     mode = python("closer_look.evaluate", run, *own, "--script", entry.path, "--episodes", EPISODES, "--json")
     by_step, by_time = (plot.read_run(run, x, plot.RETURN)[1] for x in ("global_step", plot.TIME))
     curve = np.vstack([by_step, by_time[0]])
@@ -46,7 +52,13 @@ def measure(out: Path, entry: Entry, env: str, seed: int, steps: int) -> dict[st
         "mode_return": json.loads(mode.splitlines()[-1])["mean_return"],
         "training_return": returns[-1] if returns else np.nan,
         "curve": {"global_step": list(map(int, at)), "return": returns, "seconds": [round(x, 2) for x in seconds]},
-    }
+    } | diverged
+
+
+def divergence_note(rows: list[dict]) -> str:
+    """For a table's caption."""
+    runs = "; ".join("{script} on {env} with seed {seed}".format(**row) for row in rows if row.get("diverged"))
+    return runs and f" These runs became non-finite, and count as they stood before that: {runs}."
 
 
 def results(entries: list[Entry], options: argparse.Namespace) -> list[dict]:

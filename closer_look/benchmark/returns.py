@@ -13,6 +13,8 @@ from closer_look.benchmark.report import report
 from closer_look.benchmark.scores import SAC, pick
 from closer_look.tables import number, write_csv
 
+KINDS = "mode_return", "training_return"
+
 
 def spread(values: list[float]) -> str:
     """The mean over seeds, and their range."""
@@ -24,14 +26,13 @@ def spread(values: list[float]) -> str:
 
 def summary(rows: list[dict], envs: list[str]) -> list[str]:
     """One script's score, if it has run on all the envs, and its count of failed runs."""
-    by_env, failures = scores.shares(rows, envs), f"{sum(map(scores.failed, rows))} of {len(rows)}"
-    if not all(map(len, by_env)):
-        return ["", failures]
-    error = scores.standard_error(by_env)
-    return [f"{scores.score(by_env):.2f}" + ("" if error is None else f" +- {error:.2f}"), failures]
+    return [scores.with_error(scores.shares(rows, envs)), f"{sum(map(scores.failed, rows))} of {len(rows)}"]
 
 
-def write_curves(out: Path, rows: list[dict]) -> None:
+def write_runs(out: Path, rows: list[dict], title: str) -> None:
+    """Each run's scores and curve, as CSV and as figures."""
+    columns = "script", "env", "seed", "training_return", "mode_return"
+    write_csv(out / "returns.csv", [{key: row[key] for key in columns} for row in rows])
     rows = [row for row in rows if row["curve"]["return"]]  # there is none if no training episode ended
     if not rows:
         return
@@ -43,26 +44,24 @@ def write_curves(out: Path, rows: list[dict]) -> None:
     write_csv(out / "curves.csv", points)
     for name, key, column in ("curves", "global_step", "global_step"), ("seconds", "seconds", plot.TIME):
         curves = [plot.Curve(x["env"], x["script"], *np.array([x["curve"][key], x["curve"]["return"]])) for x in rows]
-        plot.draw(curves, column).savefig(out / f"{name}.png")
+        plot.draw(curves, column, title=title).savefig(out / f"{name}.png")
 
 
 def main(options: argparse.Namespace) -> None:
     rows = record.results(read_entries(options.scripts, options.labels), options)
-    columns = "script", "env", "seed", "training_return", "mode_return"
-    write_csv(options.out / "returns.csv", [{key: row[key] for key in columns} for row in rows])
-    write_curves(options.out, rows)
+    write_runs(options.out, rows, options.title)
 
     envs, labels = list(dict.fromkeys(options.envs)), dict.fromkeys(row["script"] for row in rows)
     scored = set(envs) <= SAC.keys()
     modes, training = [["Mode", *envs, *["Score", "Failed"] * scored]], [["Training", *envs, "Seeds"]]
     for label in labels:
         own = pick(rows, script=label)
-        cells = {key: [spread([row[key] for row in pick(own, env=env)]) for env in envs] for key in columns[3:]}
-        modes.append([label, *cells["mode_return"], *(summary(own, envs) if scored else [])])
-        training.append([label, *cells["training_return"], " ".join(dict.fromkeys(str(row["seed"]) for row in own))])
+        mode, last = ([spread([row[key] for row in pick(own, env=env)]) for env in envs] for key in KINDS)
+        modes.append([label, *mode, *(summary(own, envs) if scored else [])])
+        training.append([label, *last, " ".join(dict.fromkeys(str(row["seed"]) for row in own))])
     caption = (
         f"After {options.total_timesteps:,} steps: the final policy's mode over {record.EPISODES} fresh episodes, and "
         "the last 100 training episodes. A cell is the mean over seeds, with the lowest and highest."
     )
     caption += " The score is the mode's mean share of SAC's published return, +- its standard error." * scored
-    report(options.out / "returns.md", caption, modes, training)
+    report(options.out / "returns.md", caption + record.divergence_note(rows), modes, training)

@@ -28,6 +28,14 @@ def standard_error(by_env: list[np.ndarray], noise_from: list[np.ndarray] | None
     return float(np.sqrt(sum(variances))) / len(by_env)
 
 
+def with_error(by_env: list[np.ndarray]) -> str:
+    """The score as a table has it, which is blank until every env has a run."""
+    if not all(map(len, by_env)):
+        return ""
+    error = standard_error(by_env)
+    return f"{score(by_env):.2f}" + ("" if error is None else f" +- {error:.2f}")
+
+
 def failed(row: dict) -> bool:
     """Under half of SAC's return. On HalfCheetah, where no on-policy method comes near SAC, under a third."""
     return row["mode_return"] < SAC[row["env"]] / (3 if row["env"] == "HalfCheetah-v4" else 2)

@@ -74,4 +74,4 @@ def main(options: argparse.Namespace) -> None:
         f"{script} after {options.total_timesteps:,} steps: the final policy's mode, as a mean over seeds. The score "
         "is its mean share of SAC's published return, +- a standard error from the defaults' spread over seeds."
     )
-    report(options.out / "tricks.md", caption, table)
+    report(options.out / "tricks.md", caption + record.divergence_note(rows), table)
