@@ -3,13 +3,15 @@
 import re
 import shlex
 import shutil
+from copy import deepcopy
 from dataclasses import fields
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT, column, command, dashed, edited_copy, python, saved, table, train
+import torch
+from helpers import ROOT, column, command, dashed, edited_copy, first_batch, flat, python, saved, table, train
 
 import common
 import ppo_clip
@@ -47,6 +49,21 @@ def test_the_readme_from_top_to_bottom(monkeypatch):
                 run(line)
     assert names["reward"] == 1 and column("runs/homing", "length", "episodes.csv")[0] == 20
     assert Path("pendulum.mp4").stat().st_size > 1000 and Path("curves.png").exists() and Path("policy.pt2").exists()
+
+
+def test_the_readmes_lines_are_the_scripts_and_make_its_update():
+    (shown,) = (block for language, block in blocks("README.md", end="## Results") if language == "python")
+    source = iter(Path(ppo_clip.__file__).read_text().splitlines())
+    assert all(line in source for line in shown.splitlines() if line)  # in their order
+
+    exec(shown, names := vars(ppo_clip).copy())
+    start, batch, args = first_batch(ppo_clip, max_grad_norm=0)
+    ends = []
+    for update in names["update"], ppo_clip.update:
+        torch.manual_seed(0)
+        update(agent := deepcopy(start), ppo_clip.make_optimizer(agent, args), batch, args, 0)
+        ends.append(flat(agent.parameters()))
+    assert ends[0].equal(ends[1]) and not ends[0].equal(flat(start.parameters()))
 
 
 def test_training_from_python_under_forkserver():
