@@ -89,8 +89,8 @@ def draw(curves: list[Curve], x: str = "global_step", y: str = RETURN, title: st
         groups[curve.env][curve.label].append(curve)
     labels = shortened(list(dict.fromkeys(curve.label for curve in curves)))
     columns = min(len(groups), 3)
-    title = f"{title}\nThe mean over (so many) runs, with a band from least to most".strip().replace("$", r"\$")
-    figure, axes = panels(math.ceil(len(groups) / columns), columns, title)
+    key = "Lines are means over runs (counted in brackets), with a band from least to most"
+    figure, axes = panels(math.ceil(len(groups) / columns), columns, f"{title}\n{key}".strip().replace("$", r"\$"))
     for ax, (env, by_label) in zip(axes.flat, groups.items(), strict=False):
         for label, alike in by_label.items():
             grid, values = summarise(alike)

@@ -16,7 +16,7 @@ from torch import nn
 
 import common
 import ppo_clip
-from closer_look.benchmark import paper, race, record, scores, speed, tricks, turns
+from closer_look.benchmark import paper, race, record, returns, scores, speed, tricks, turns
 from closer_look.benchmark.entries import Entry
 from closer_look.script import load_script
 from common import RunError
@@ -113,9 +113,9 @@ def test_a_new_machine_needs_only_the_record_and_a_comment_spoils_no_run(calls):
     assert Path("out/seconds.png").exists()
 
 
-def recorded(entry, **returns):
+def recorded(entry, **by_env):
     """Put runs with these returns, for seeds 1, 2 and so on, in the record."""
-    for env, values in returns.items():
+    for env, values in by_env.items():
         for seed, value in enumerate(values, 1):
             row = {"run": entry.run_name(f"{env}-v4", seed, 10**6), "mode_return": value, "training_return": value}
             record.add(Path("out/record.jsonl"), row | {"curve": {"return": []}})
@@ -132,6 +132,12 @@ def test_the_score_is_the_mean_share_of_sacs_return(calls):
     assert "| trpo | 3505 (2003 to 5007) | 4856 (4856 to 4856) | 0.55 +- 0.15 | 1 of 5 |" in text
     assert "| ppo_clip | 5007 | | | 0 of 1 |" in text and "ppo_penalty" not in text and not calls
     assert scores.failed({"env": "HalfCheetah-v4", "mode_return": 4000})
+
+
+def test_a_scripts_seeds_end_together_on_the_clock_of_their_median():
+    runs = ("a", [1, 2]), ("a", [1, 4]), ("a", [5, 10]), ("b", [50, 100])
+    rows = [{"script": script, "env": "A-v0", "curve": {"seconds": seconds}} for script, seconds in runs]
+    assert [returns.typical_seconds(row, rows) for row in rows] == [[2, 4], [1, 4], [2, 4], [50, 100]]
 
 
 def test_the_papers_table_runs_from_random_actions_to_each_tasks_best_run(monkeypatch):

@@ -29,6 +29,12 @@ def summary(rows: list[dict], envs: list[str]) -> list[str]:
     return [scores.with_error(scores.shares(rows, envs)), f"{sum(map(scores.failed, rows))} of {len(rows)}"]
 
 
+def typical_seconds(row: dict, rows: list[dict]) -> list[float]:
+    """A run's clock, scaled to end with its median seed's. Otherwise a mean curve would jump as each seed finishes."""
+    ends = [other["curve"]["seconds"][-1] for other in pick(rows, script=row["script"], env=row["env"])]
+    return np.interp(row["curve"]["seconds"], [0, row["curve"]["seconds"][-1]], [0, np.median(ends)]).tolist()
+
+
 def write_runs(out: Path, rows: list[dict], title: str) -> None:
     """Each run's scores and curve, as CSV and as figures."""
     columns = "script", "env", "seed", "training_return", "mode_return"
@@ -42,8 +48,10 @@ def write_runs(out: Path, rows: list[dict], title: str) -> None:
         for point in zip(*row["curve"].values(), strict=True)
     ]
     write_csv(out / "curves.csv", points)
-    for name, key, column in ("curves", "global_step", "global_step"), ("seconds", "seconds", plot.TIME):
-        curves = [plot.Curve(x["env"], x["script"], *np.array([x["curve"][key], x["curve"]["return"]])) for x in rows]
+    steps, seconds = [row["curve"]["global_step"] for row in rows], [typical_seconds(row, rows) for row in rows]
+    for name, xs, column in ("curves", steps, "global_step"), ("seconds", seconds, plot.TIME):
+        pairs = zip(rows, xs, strict=True)
+        curves = [plot.Curve(row["env"], row["script"], *np.array([x, row["curve"]["return"]])) for row, x in pairs]
         plot.draw(curves, column, title=title).savefig(out / f"{name}.png")
 
 
