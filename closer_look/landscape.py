@@ -133,9 +133,9 @@ def verdict(updates: list[dict]) -> str:
     origins, changes = (np.array([row[key] for row in updates]) for key in ("origin", "change"))
     error = standard_error(changes) if len(updates) > 1 else updates[0]["change_error"]
     return (
-        f"{sum(row['surrogate'] > 0 for row in updates)} of {len(updates)} updates improved the surrogate, and\n"
-        f"{count_harmful(updates, 2)} of those lowered the return by over 2 s.e. The mean\n"
-        f"change is {number(changes.mean())} +- {number(2 * error)}, on a return of {number(origins.mean(), 0)}."
+        f"{sum(row['surrogate'] > 0 for row in updates)} of {len(updates)} updates improved the surrogate.\n"
+        f"{count_harmful(updates, 2)} of those lowered the return by over 2 s.e.\n"
+        f"Mean change: {number(changes.mean(), 0)} +- {number(2 * error, 0)}, from {number(origins.mean(), 0)}."
     )
 
 

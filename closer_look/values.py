@@ -176,7 +176,7 @@ def draw(rows: list[dict], name: str) -> Figure:
     steps = [(step, list(group)) for step, group in groupby(rows, itemgetter("global_step"))]
     missed = [row["relative_error"] for row in rows if "relative_error" in row and row["baseline"] == "agent's critic"]
     error = f"the critic misses the true return by {span(missed, '{:.0%}')}" if missed else "the critic's error"
-    title = f"{name}: {error} (top).\nThe better a baseline, the more two gradient estimates agree (bottom)."
+    title = f"{name}: {error} (top).\nBelow, a baseline that steadies the gradient has a higher line."
     figure, axes = panels(2, len(steps), title, sharey="row")
     for (step, at_step), (top, bottom) in zip(steps, axes.T, strict=True):
         errors = [row for row in at_step if row["measure"] == "error"]
