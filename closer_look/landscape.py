@@ -42,9 +42,15 @@ def random_direction(trained: Trained, obs: Tensor, step: Tensor, norm: float | 
     direction = nn.functional.normalize(torch.randn_like(step), dim=0)
     if norm:
         return norm * direction
+    origin = trained.agent(obs)
+
+    def kl_after(shift: Tensor) -> float:
+        return kl(origin, moved(trained, obs, shift)(obs)).mean().item()
+
+    wanted = kl_after(step)
     direction *= step.norm()
     for _ in range(3):  # the KL is nearly quadratic in the length
-        wanted, found = (kl(trained.agent(obs), moved(trained, obs, x)(obs)).mean().item() for x in (step, direction))
+        found = kl_after(direction)
         direction *= math.sqrt(wanted / found) if min(wanted, found) > 0 else 1
     return direction
 
