@@ -106,6 +106,8 @@ def judge_update(trained: Trained, batch: Batch, judge: Judge) -> dict:
 
 def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
     args = trained.args
+    if trained.progress > 0.99:
+        print("At the end of a run an annealed update is close to 0, so its effect will not show: see --at.")
     if options.step_samples:
         args = replace(args, num_steps=math.ceil(options.step_samples / args.num_envs))
     with trained.rollout(ENVS, options.workers) as pilot:

@@ -22,7 +22,6 @@ from closer_look.experiments.maths import policy_gradient, standard_error, updat
 from closer_look.experiments.study import run_study
 from closer_look.experiments.true_returns import LONGEST, Episodes
 from closer_look.figures import Figure, legend, panels
-from closer_look.tables import span
 from closer_look.trained import Trained
 from common import Batch, RunError
 
@@ -174,8 +173,10 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
 
 def draw(rows: list[dict], name: str) -> Figure:
     steps = [(step, list(group)) for step, group in groupby(rows, itemgetter("global_step"))]
-    missed = [row["relative_error"] for row in rows if "relative_error" in row and row["baseline"] == "agent's critic"]
-    error = f"the critic misses the true return by {span(missed, '{:.0%}')}" if missed else "the critic's error"
+    wanted = {"critic": "agent's critic", "data": "held-out", "target": "true returns"}
+    missed = [row for row in rows if wanted.items() <= row.items()]
+    finding = "after {global_step:,} steps, the critic misses the true return by {mean_relative_error:.0%}"
+    error = finding.format_map(missed[-1]) if missed else "the critic's error"
     title = f"{name}: {error} (top).\nBelow, a baseline that steadies the gradient has a higher line."
     figure, axes = panels(2, len(steps), title, sharey="row")
     for (step, at_step), (top, bottom) in zip(steps, axes.T, strict=True):

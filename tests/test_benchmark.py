@@ -167,7 +167,8 @@ def test_a_trick_is_compared_with_the_defaults_on_its_own_envs():
     recorded(Entry("ppo_clip", ""), Walker2d=[5007, 4005.6], HalfCheetah=[0, 0])  # shares of 1 and 0.8
     recorded(tricks.without("ppo_clip", "freeze", Path("out")), Walker2d=[2503.5])
     command("closer_look.benchmark", "tricks", *PARTLY_DONE)
-    assert "| freeze | 2504 | | 1 | -0.40 +- 0.17 |" in " ".join(Path("out/tricks.md").read_text().split())
+    text = " ".join(Path("out/tricks.md").read_text().split())
+    assert "| freeze | 2504 | | 1 | -0.40 +- 0.17 on 1 of 2 envs |" in text
 
 
 @pytest.mark.parametrize("name, trick", [(name, trick) for name in tricks.TRICKS for trick in tricks.TRICKS[name]])

@@ -157,6 +157,14 @@ def test_the_landscape_starts_at_the_agent_and_follows_its_update(script):
     assert len({row["surrogate"] for row in updates if row["surrogate"] > 0}) == 3
 
 
+@pytest.mark.parametrize("progress", [0.5, 0.999])
+def test_the_landscape_says_when_the_step_size_has_run_out(progress, capsys):
+    trained = bandit(ppo_clip)
+    trained.progress = progress
+    landscape.measure(trained, landscape_options(episodes=2, updates=1))
+    assert ("close to 0" in capsys.readouterr().out) == (progress > 0.5)
+
+
 def test_each_update_has_its_own_origin_and_shares_its_noise():
     rows = landscape.measure(bandit(ppo_clip), landscape_options(episodes=4, update_episodes=200, random_norm=2))
     grid, updates = rows[:4], rows[4:]

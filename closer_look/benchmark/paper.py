@@ -65,6 +65,7 @@ def main(options: argparse.Namespace) -> None:
     caption = (
         f"The last 100 training episodes after {options.total_timesteps:,} steps. A score is their mean over the "
         "tasks, +- its standard error, where random actions have 0 and each task's best run 1. A return is the mean "
-        "over seeds, with the lowest and highest."
+        "over seeds, with the lowest and highest. The paper's best run is among more settings, which lowers its "
+        "scores, and its envs charge for actions out of bounds, which we clip."
     )
     report(options.out / "paper.md", caption + record.divergence_note(rows), normalised, raw)

@@ -62,6 +62,6 @@ def main(options: argparse.Namespace) -> None:
         table.append([entry.label, shown(seconds), each, steps, f"{last / seconds:.1f}" * (last + seconds < np.inf)])
     caption = (
         f"From the command's start until the last 100 episodes of {options.env} average {options.goal:g}, alone on "
-        f"all cores. Medians over seeds {', '.join(map(str, seeds))}."
+        f"all cores. Medians over seeds {', '.join(map(str, seeds))}, in runs of {options.total_timesteps:,} steps."
     )
     report(options.out / "race.md", caption, table)

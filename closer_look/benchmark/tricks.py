@@ -16,7 +16,7 @@ from common import require
 TRICKS: dict[str, dict[str, str | tuple[str, str]]] = {
     "ppo_clip": {
         "norm-obs": "--no-norm-obs",
-        "norm-reward": "--no-norm-reward",
+        "norm-reward": "--no-norm-reward --max-grad-norm 0",  # or the critic's gradient would use up all of the norm
         "norm-adv": "--no-norm-adv",
         "anneal-lr": "--no-anneal-lr",
         "init-log-std": "--init-log-std 0",
@@ -66,12 +66,14 @@ def main(options: argparse.Namespace) -> None:
         off, on = (scores.shares(pick(rows, script=label), both) for label in (trick, script))
         of_off, of_on = scores.standard_error(off, noise_from=on), scores.standard_error(on)
         noise = "" if of_off is None or of_on is None else f" +- {np.hypot(of_off, of_on):.2f}"
-        return f"{scores.score(off) - scores.score(on):+.2f}{noise}"
+        partly = f" on {len(both)} of {len(envs)} envs" if both != envs else ""
+        return f"{scores.score(off) - scores.score(on):+.2f}{noise}{partly}"
 
     table = [["Switched off", *envs, "Runs", "Change in score"], ["nothing", *cells(script), ""]]
     table += [[trick, *cells(trick), change(trick)] for trick in tricks if pick(rows, script=trick)]
     caption = (
         f"{script} after {options.total_timesteps:,} steps: the final policy's mode, as a mean over seeds. The score "
-        "is its mean share of SAC's published return, +- a standard error from the defaults' spread over seeds."
+        "is its mean share of SAC's published return, +- a standard error from the defaults' spread over seeds, "
+        "which is too small for a change that makes training unsteady."
     )
     report(options.out / "tricks.md", caption + record.divergence_note(rows), table)
