@@ -19,7 +19,6 @@ from closer_look.trained import Trained
 from common import Batch
 
 FRACTIONS = 16, 4  # estimates smaller than a training batch use a 16th and a quarter of one
-LONGEST_WAIT = 256  # a stream starts this many steps into its episodes, at most
 
 
 def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
@@ -38,7 +37,7 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
         halves: list[Any] = [0, 0]
         count = reference_steps = 0
         for half in 0, 1:
-            batches.restart(LONGEST_WAIT)
+            batches.restart()
             enough = reference_steps + options.reference_samples / 2
             while reference_steps < enough:
                 batch, steps = fresh()
@@ -50,7 +49,7 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
         large = [Agreement(parts) for parts in doublings(options.samples / batch_steps)]
         group = args.vine_actions if estimator(args) == "vine" else 1  # the actions of one state stay together
         for stream in range(STREAMS):
-            batches.restart(LONGEST_WAIT)
+            batches.restart()
             for _ in range(large[-1].parts):
                 batch, steps = fresh()
                 for fraction, agreement in small.items():

@@ -27,7 +27,6 @@ from common import Batch, Rollout, kl
 REACH = 3  # both axes run from 0 to 3, as in the paper
 GRID_STEPS, UPDATE_STEPS = 30_000, 100_000  # in the episodes of one policy, unless flags say otherwise
 MOST_EPISODES, MOST_ENVS = 1024, 128
-LONGEST_WAIT = 1000  # an update's batch starts this many steps into its episodes, at most
 
 
 def moved(trained: Trained, obs: Tensor, shift: Tensor) -> nn.Module:
@@ -120,7 +119,7 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
         batches = TrainingBatches(trained, options.workers, cleanup, args)
 
         def fresh() -> Batch:
-            batches.restart(LONGEST_WAIT)
+            batches.restart()
             return batches.next()[0]
 
         grid = survey(trained, fresh(), Judge(trained, per_point, options.workers, cleanup), options, bar)

@@ -77,6 +77,24 @@ def test_estimates_share_no_episode(monkeypatch):
     assert rows[-1]["pairwise_cosine"] < 0.4  # it would be near 1 if they did
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize(
+    "estimator, lengths, least, most",
+    [("gae", [20, 50], 8, 16), ("gae", [50, 50], 1, 1), ("single-path", [20, 50], 1, 1)],
+)
+def test_a_studied_batch_meets_its_envs_where_training_does(estimator, lengths, least, most, workers):
+    clock = toys.register(ends=lambda t: (t == 50, False))  # it observes the time
+    trained = load(train(trpo, env=clock, estimator=estimator, num_envs=16, num_steps=1, **RAW))
+    trained.saved["recent"], starts = [(0, 0.0, length) for length in lengths], []
+    with ExitStack() as cleanup:
+        source = batches.TrainingBatches(trained, workers, cleanup)
+        for _ in range(3):
+            source.restart()
+            starts.append(source.next()[0].obs.view(16, -1)[:, 0].unique().tolist())
+    assert all(least <= len(times) <= most for times in starts)
+    assert (starts == [[0]] * 3) == (estimator == "single-path")
+
+
 def test_every_scripts_surrogate_gives_the_policy_gradient(script):
     trained = bandit(script)
     with trained.rollout(4, 1) as rollout:

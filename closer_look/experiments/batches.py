@@ -1,19 +1,27 @@
 """Fresh batches like those that a run trained on."""
 
 from contextlib import ExitStack
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 
 from closer_look.trained import Trained, new_seed
-from common import Batch, require
+from common import Batch, Rollout, require
 
 ENVS = 32  # side by side, wherever the training batch does not dictate a number
 SIDE_BY_SIDE = 2**16  # steps, at most, in batches that are gathered together
+LONGEST_WAIT = 1000  # a batch starts this many steps into its episodes, at most
 
 
 def estimator(args: Any) -> str:
     return getattr(args, "estimator", "gae")
+
+
+def begin_episodes(share: Rollout, rows: list[int]) -> None:
+    for i in share.envs.keys() & rows:
+        share.obs[i], share.tally[i] = share.envs[i].reset()[0], (0.0, 0)
 
 
 class TrainingBatches:
@@ -32,15 +40,22 @@ class TrainingBatches:
         )
         self.ready: list[Batch] = []
 
-    def restart(self, longest: int) -> None:
+    def restart(self) -> None:
         """Begin new episodes, so that later batches are independent of earlier ones.
 
-        Training meets envs at any point of an episode, so they are first run for a random time, up to `longest` steps.
+        Training meets an env at any point of an episode, so each is first run for a random time. They all get the same
+        time only if the run's episodes have one length, which keeps its envs in step too.
         """
-        self.ready, seed = [], new_seed()
-        self.rollout.map(lambda share: share.reset(seed))
-        longest = min(longest, self.trained.time_limit or longest, self.rollout.max_steps)
-        self.rollout.collect(self.trained.agent, int(torch.randint(longest, ())) + 1)
+        rollout, self.ready, seed = self.rollout, [], new_seed()
+        rollout.map(lambda share: share.reset(seed))
+        if estimator(self.args) == "single-path":  # its batches are whole episodes
+            return
+        lengths = {length for *_, length in self.trained.saved["recent"]}
+        longest = min(max(lengths, default=self.trained.cap()), LONGEST_WAIT, rollout.max_steps)
+        waits = 1 + torch.randint(longest, [self.num_envs if len(lengths) > 1 else 1]).expand(self.num_envs)
+        for wait, shorter in pairwise([*waits.unique().flip(0).tolist(), 0]):
+            rollout.map(partial(begin_episodes, rows=torch.where(waits == wait)[0].tolist()))
+            rollout.collect(self.trained.agent, wait - shorter)
 
     def next(self) -> tuple[Batch, int]:
         """A batch, and the number of env steps that it cost."""

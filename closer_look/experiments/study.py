@@ -42,7 +42,8 @@ def run_study(
         for trained in agents:  # written after each checkpoint, so that an interruption loses only one
             rows += [{"global_step": trained.step} | row for row in measure(trained, options)]
             write_csv(out / f"{name}.csv", rows)
-            draw(rows, f"{trained.saved['script']} on {trained.spec.id}").savefig(out / f"{name}.png")
+            script = trained.saved["script"] + " --paper" * trained.args.paper
+            draw(rows, f"{script} on {trained.spec.id}").savefig(out / f"{name}.png")
         print(f"The results are in {out / name}.csv and {name}.png")
 
     parser.run(command)
