@@ -170,6 +170,7 @@ def draw(rows: list[dict], name: str) -> Figure:
         right.errorbar(gain, change, 2 * error, fmt="o", markersize=3, linewidth=0.8)
         right.axhline(0, color="grey", linewidth=0.8)
         right.set(xlabel="surrogate gain of an independent update", ylabel="change in true return, ± 2 s.e.")
+        right.locator_params(axis="x", nbins=4)  # the gains are close together, so their labels are long
         right.set_title(verdict(updates), fontsize="small")
     return figure
 
