@@ -77,15 +77,29 @@ def test_estimates_share_no_episode(monkeypatch):
     assert rows[-1]["pairwise_cosine"] < 0.4  # it would be near 1 if they did
 
 
+class Stumbler(toys.Toy):
+    """It observes the time. Its episodes last 50 steps but, if it `stumbles`, for those of its first 100 steps."""
+
+    def __init__(self, stumbles):
+        super().__init__(
+            ends=lambda t: (t == 50 or (self.lived < 100 * stumbles and self.np_random.random() < 0.1), False)
+        )
+        self.lived = 0
+
+    def step(self, action):
+        self.lived += 1
+        return super().step(action)
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize(
-    "estimator, lengths, least, most",
-    [("gae", [20, 50], 8, 16), ("gae", [50, 50], 1, 1), ("single-path", [20, 50], 1, 1)],
+    "estimator, stumbles, least, most", [("gae", True, 8, 16), ("gae", False, 1, 1), ("single-path", True, 1, 1)]
 )
-def test_a_studied_batch_meets_its_envs_where_training_does(estimator, lengths, least, most, workers):
-    clock = toys.register(ends=lambda t: (t == 50, False))  # it observes the time
-    trained = load(train(trpo, env=clock, estimator=estimator, num_envs=16, num_steps=1, **RAW))
-    trained.saved["recent"], starts = [(0, 0.0, length) for length in lengths], []
+def test_a_studied_batch_meets_its_envs_where_training_does(estimator, stumbles, least, most, workers):
+    env = toys.register(Stumbler, stumbles=stumbles)
+    trained = load(train(trpo, env=env, estimator=estimator, num_envs=16, num_steps=50, total_timesteps=9600, **RAW))
+    assert {length for *_, length in trained.saved["recent"]} == {50}  # so lengths alone do not tell
+    trained.args.env_kwargs, starts = {"stumbles": False}, []
     with ExitStack() as cleanup:
         source = batches.TrainingBatches(trained, workers, cleanup)
         for _ in range(3):

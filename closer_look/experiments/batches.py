@@ -44,15 +44,17 @@ class TrainingBatches:
         """Begin new episodes, so that later batches are independent of earlier ones.
 
         Training meets an env at any point of an episode, so each is first run for a random time. They all get the same
-        time only if the run's episodes have one length, which keeps its envs in step too.
+        time only if the run's own envs were in step, as HalfCheetah's are, which never fall.
         """
         rollout, self.ready, seed = self.rollout, [], new_seed()
         rollout.map(lambda share: share.reset(seed))
         if estimator(self.args) == "single-path":  # its batches are whole episodes
             return
-        lengths = {length for *_, length in self.trained.saved["recent"]}
-        longest = min(max(lengths, default=self.trained.cap()), LONGEST_WAIT, rollout.max_steps)
-        waits = 1 + torch.randint(longest, [self.num_envs if len(lengths) > 1 else 1]).expand(self.num_envs)
+        recent = self.trained.saved["recent"]
+        longest = max((length for *_, length in recent), default=self.trained.cap())
+        phases = {(ended - 1) // self.args.num_envs % longest for ended, *_ in recent}
+        longest = min(longest, LONGEST_WAIT, rollout.max_steps)
+        waits = 1 + torch.randint(longest, [self.num_envs if len(phases) > 1 else 1]).expand(self.num_envs)
         for wait, shorter in pairwise([*waits.unique().flip(0).tolist(), 0]):
             rollout.map(partial(begin_episodes, rows=torch.where(waits == wait)[0].tolist()))
             rollout.collect(self.trained.agent, wait - shorter)
