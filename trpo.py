@@ -140,7 +140,7 @@ class Agent(nn.Module):
         self.actor = nn.Sequential(*hidden(args.actor_size, args.norm_actor), linear(args.actor_size, outputs, 0.01))
         if args.estimator == "gae":  # Not in the paper: the critic. A shared layer would let its fit move the policy.
             self.critic = nn.Sequential(*hidden(args.critic_size, args.norm_critic), linear(args.critic_size, 1, 0.1))
-        # Not in the paper: Adam moves each weight alike, so many inputs (Humanoid has 376) would make a step too large.
+        # Not in the paper: Adam moves each weight alike, so Humanoid's 376 inputs would make a critic's step too large.
         self.shrink = nn.Buffer(torch.tensor(min(32 / obs_size, 1) if args.shrink_obs and args.norm_obs else 1) ** 0.5)
 
     def forward(self, obs: Tensor) -> Distribution:

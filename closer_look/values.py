@@ -103,8 +103,11 @@ def error_rows(trained: Trained, episodes: Episodes, fitted: Value | None) -> li
 
 
 def baseline_row(name: str, misses: np.ndarray, yardstick: np.ndarray) -> dict:
-    """From each stream's mean relative and squared error, [streams, 2], of a baseline and of the one to beat."""
-    by_stream = {"relative_error": misses[:, 0], "squared_error_ratio": misses[:, 1] / yardstick[:, 1]}
+    """A baseline beside the one to beat. Both are [streams, 3]: relative error, squared error, gradient's variance."""
+    by_stream = {"relative_error": misses[:, 0]}
+    for key, own, other in zip(("squared_error", "gradient_variance"), misses.T[1:], yardstick.T[1:], strict=True):
+        ratio = own.mean() / other.mean()  # with each stream's effect on it, to first order
+        by_stream[f"{key}_ratio"] = ratio + (own - ratio * other) / other.mean()
     row: dict[str, Any] = {"measure": "baseline", "baseline": name}
     for key, values in by_stream.items():
         row |= {key: float(values.mean()), f"{key}_interval": T_95 * standard_error(values)}
@@ -149,14 +152,18 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
 
         # With true returns, a baseline changes only the variance. GAE, which training uses, also changes the mean.
         agreements: dict[str, list[Agreement]] = defaultdict(lambda: [Agreement(n) for n in parts])
-        misses = {name: np.zeros((STREAMS, 2)) for name in baselines}
+        misses = {name: np.zeros((STREAMS, 3)) for name in baselines}
+        mean_gradients: dict[str, list[Any]] = {name: [0] * STREAMS for name in baselines}
         for number in range(STREAMS):
             for batch in islice(stream(), parts[-1]):
                 variants = {}
                 for name, baseline in baselines.items():
                     values = baseline(batch.obs).detach()
                     variants[name] = against_baseline(batch, values, args)
-                    errors = relative_errors(values, batch.returns), (values - batch.returns).square()
+                    # Not standardised, so that the baselines' gradients have one scale.
+                    raw = policy_gradient(trained, replace(batch, advantages=batch.returns - values), args)
+                    mean_gradients[name][number] += raw / parts[-1]
+                    errors = relative_errors(values, batch.returns), (values - batch.returns).square(), raw @ raw
                     misses[name][number] += [error.mean().item() / parts[-1] for error in errors]
                 if has_critic:
                     with_gae = trained.script.estimate_advantages(trained.agent, batch, args)
@@ -165,6 +172,9 @@ def measure(trained: Trained, options: argparse.Namespace) -> list[dict]:
                     gradient = policy_gradient(trained, variant, args)
                     for agreement in agreements[name]:
                         agreement.add(number, gradient, size)
+    for name, of_streams in mean_gradients.items():  # about their mean m, E|g − m|² = E|g|² − (2·E g − m)·m
+        means = np.stack(of_streams)
+        misses[name][:, 2] -= (2 * means - means.mean(0)) @ means.mean(0)
     rows += [baseline_row(name, misses[name], misses["agent's critic" if has_critic else "none"]) for name in misses]
     return rows + [
         {"measure": "agreement", "baseline": k} | a.row() for k, by_size in agreements.items() for a in by_size
@@ -189,8 +199,10 @@ def draw(rows: list[dict], name: str) -> Figure:
         top.tick_params(axis="y", labelsize="small")
         legend(top)
         agreements = [row for row in at_step if row["measure"] == "agreement"]
+        ratios = {row["baseline"]: row["gradient_variance_ratio"] for row in at_step if row["measure"] == "baseline"}
         for baseline, group in groupby(agreements, itemgetter("baseline")):
-            draw_cosines(bottom, list(group), "pairwise", baseline)
+            variance = f" (relative variance {ratios[baseline]:.3g})" if baseline in ratios else ""
+            draw_cosines(bottom, list(group), "pairwise", baseline + variance)
         mark_batch(bottom, agreements[0]["samples"])
     axes[1, 0].set_ylabel("mean pairwise cosine, with its 95% interval")
     return figure

@@ -109,6 +109,19 @@ def test_a_studied_batch_meets_its_envs_where_training_does(estimator, stumbles,
     assert (starts == [[0]] * 3) == (estimator == "single-path")
 
 
+def test_a_studied_batch_does_not_favour_the_start_of_an_episode():
+    """With episodes of 25 to 50 steps, the mean age of a state is 19. Random waits alone would give 16."""
+    env = toys.register(ends=lambda t: (t >= 25 and np.random.random() < 1 / (51 - t), False))
+    trained, ages = load(train(ppo_clip, env=env, num_envs=256, num_steps=50, total_timesteps=25_600, **RAW)), []
+    trained.args.num_steps = 1
+    with ExitStack() as cleanup:
+        source = batches.TrainingBatches(trained, 1, cleanup)
+        for _ in range(4):
+            source.restart()
+            ages.append(source.next()[0].obs.mean().item())
+    assert np.mean(ages) == pytest.approx(19, abs=1.2)
+
+
 def test_every_scripts_surrogate_gives_the_policy_gradient(script):
     trained = bandit(script)
     with trained.rollout(4, 1) as rollout:
@@ -144,6 +157,16 @@ def test_a_perfect_critic_scores_the_returns_own_noise_and_beats_no_baseline():
     assert own["relative_error_interval"] < noise / 10
     # A return is 10 +- 1, so with no baseline its square is 101, and no critic can do better than 1.
     assert [row["squared_error_ratio"] for row in (none, own, fitted)] == pytest.approx([101, 1, 1], rel=0.1)
+
+
+def test_a_baselines_effect_on_the_gradients_variance():
+    """Over (μ, log σ), the gradient (a + c)·(a, a² − 1) has a variance of 12 + 3c². With no baseline, c is 10."""
+    trained = bandit(ppo_clip, num_steps=4, critic_learning_rate=0)
+    rows = values.measure(trained, Namespace(samples=4096, fit_samples=2000, workers=1))
+    none, own, fitted = (row for row in rows if row["measure"] == "baseline")
+    assert none["gradient_variance_ratio"] == pytest.approx(26, abs=2 * none["gradient_variance_ratio_interval"])
+    assert none["gradient_variance_ratio_interval"] < 6 and own["gradient_variance_ratio_interval"] == 0
+    assert [row["gradient_variance_ratio"] for row in (own, fitted)] == pytest.approx([1, 1], rel=0.05)
 
 
 def test_a_finished_run_is_studied_at_its_last_update():

@@ -12,7 +12,7 @@ from common import Batch, Rollout, require
 
 ENVS = 32  # side by side, wherever the training batch does not dictate a number
 SIDE_BY_SIDE = 2**16  # steps, at most, in batches that are gathered together
-LONGEST_WAIT = 1000  # a batch starts this many steps into its episodes, at most
+LONGEST_WAIT = 1000  # steps that an env is run for before its first batch: at most twice this
 
 
 def estimator(args: Any) -> str:
@@ -44,7 +44,8 @@ class TrainingBatches:
         """Begin new episodes, so that later batches are independent of earlier ones.
 
         Training meets an env at any point of an episode, so each is first run for a random time. They all get the same
-        time only if the run's own envs were in step, as HalfCheetah's are, which never fall.
+        time only if the run's own envs were in step, as HalfCheetah's are, which never fall. That alone would favour
+        the start of an episode, so all are then run for as long again as the longest.
         """
         rollout, self.ready, seed = self.rollout, [], new_seed()
         rollout.map(lambda share: share.reset(seed))
@@ -58,6 +59,7 @@ class TrainingBatches:
         for wait, shorter in pairwise([*waits.unique().flip(0).tolist(), 0]):
             rollout.map(partial(begin_episodes, rows=torch.where(waits == wait)[0].tolist()))
             rollout.collect(self.trained.agent, wait - shorter)
+        rollout.collect(self.trained.agent, longest)
 
     def next(self) -> tuple[Batch, int]:
         """A batch, and the number of env steps that it cost."""
