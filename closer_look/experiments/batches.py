@@ -10,7 +10,7 @@ import torch
 from closer_look.trained import Trained, new_seed
 from common import Batch, Rollout, require
 
-ENVS = 32  # side by side, wherever the training batch does not dictate a number
+ENVS = 16  # side by side, if the training batch has fewer. Each costs up to two episodes at every restart.
 SIDE_BY_SIDE = 2**16  # steps, at most, in batches that are gathered together
 LONGEST_WAIT = 1000  # steps that an env is run for before its first batch: at most twice this
 

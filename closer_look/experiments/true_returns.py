@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import torch
 
-from closer_look.experiments.batches import ENVS
 from closer_look.trained import Trained
 from common import Batch, RunError, gae
 
+ENVS = 32  # side by side
 NEGLIGIBLE = 0.01  # a return counts as whole once the discount has fallen to this
 LONGEST = 2_000  # steps that a return is followed for, at most
 NO_LIMIT = 1_000  # stands in for the time limit of an env that has none
