@@ -185,9 +185,9 @@ def draw(rows: list[dict], name: str) -> Figure:
     steps = [(step, list(group)) for step, group in groupby(rows, itemgetter("global_step"))]
     wanted = {"critic": "agent's critic", "data": "held-out", "target": "true returns"}
     missed = [row for row in rows if wanted.items() <= row.items()]
-    finding = "after {global_step:,} steps, the critic misses the true return by {mean_relative_error:.0%}"
+    finding = "at step {global_step:,}, the critic misses the true return by {mean_relative_error:.0%}"
     error = finding.format_map(missed[-1]) if missed else "the critic's error"
-    title = f"{name}: {error} (top).\nBelow, a baseline that steadies the gradient has a higher line."
+    title = f"{name}\nAbove: {error}.\nBelow: a baseline that steadies the gradient has a higher line."
     figure, axes = panels(2, len(steps), title, sharey="row")
     for (step, at_step), (top, bottom) in zip(steps, axes.T, strict=True):
         errors = [row for row in at_step if row["measure"] == "error"]
@@ -199,12 +199,10 @@ def draw(rows: list[dict], name: str) -> Figure:
         top.tick_params(axis="y", labelsize="small")
         legend(top)
         agreements = [row for row in at_step if row["measure"] == "agreement"]
-        ratios = {row["baseline"]: row["gradient_variance_ratio"] for row in at_step if row["measure"] == "baseline"}
         for baseline, group in groupby(agreements, itemgetter("baseline")):
-            variance = f" (relative variance {ratios[baseline]:.3g})" if baseline in ratios else ""
-            draw_cosines(bottom, list(group), "pairwise", baseline + variance)
+            draw_cosines(bottom, list(group), "pairwise", baseline)
         mark_batch(bottom, agreements[0]["samples"])
-    axes[1, 0].set_ylabel("mean pairwise cosine, with its 95% interval")
+    axes[1, 0].set_ylabel("mean pairwise cosine, 95% interval")
     return figure
 
 
