@@ -75,7 +75,7 @@ def draw(rows: list[dict], name: str) -> Figure:
         draw_cosines(left, at_step, "pairwise", f"after {step:,} steps")
         draw_cosines(right, at_step, "reference", f"its halves agree to {at_step[0]['reference_halves_cosine']:.2f}")
     found = span(cosines, "{:.2f}")
-    figure.suptitle(f"{name}: the gradients of two training batches have a cosine of {found}", wrap=True)
+    figure.suptitle(f"{name}\nThe gradients of two training batches have a cosine of {found}", wrap=True)
     left.set(title="With each other", ylabel="mean cosine, with its 95% interval")
     right.set(title=f"With a reference of {rows[0]['reference_samples']:,} other steps")
     for ax in left, right:
