@@ -58,8 +58,8 @@ def one_each(share: Rollout, policy: nn.Module, normalize: Normalizer, seed: int
 def play(policy: nn.Module, rollout: Rollout, episodes: int, cap: int) -> np.ndarray:
     """Rows of (return, length). Every env plays the same number, so that short episodes are not favoured."""
     job = partial(one_each, policy=copy.deepcopy(policy).requires_grad_(False), normalize=rollout.normalize, cap=cap)
-    played: list[np.ndarray] = []
+    played = np.empty((0, 2))
     while len(played) < episodes:
-        played += [row for of_share in rollout.map(partial(job, seed=new_seed())) for row in of_share]
-        require(np.isfinite(np.array(played)).all(), "the env returned a non-finite observation or reward")
-    return np.array(played)
+        played = np.concatenate([played, *rollout.map(partial(job, seed=new_seed()))])
+        require(np.isfinite(played).all(), "the env returned a non-finite observation or reward")
+    return played

@@ -70,8 +70,8 @@ def flat(parameters):
     return torch.nn.utils.parameters_to_vector(parameters).detach().clone()
 
 
-def saved(run):
-    return torch.load(Path(run) / "checkpoint.pt", weights_only=True)
+def saved(run, file="checkpoint.pt"):
+    return torch.load(Path(run) / file, weights_only=True)
 
 
 def soon(run):
@@ -104,8 +104,8 @@ def edited_copy(script, name, *edits):
     return load_script("", name)
 
 
-def weights(run):
-    return torch.cat([x.flatten() for x in saved(run)["agent"].values()])
+def weights(run, file="checkpoint.pt"):
+    return torch.cat([x.flatten() for x in saved(run, file)["agent"].values()])
 
 
 def table(path):
@@ -151,11 +151,15 @@ def python(*words, **options):
     return done
 
 
+def heed_signals():
+    """Tests that were started in the background, or under nohup, would have their children ignore these too."""
+    for number in signal.SIGINT, signal.SIGHUP:
+        signal.signal(number, signal.SIG_DFL)
+
+
 @contextmanager
 def background(*words):
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    # A shell that starts the tests in the background has them, and their children, ignore Ctrl-C.
-    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "preexec_fn": heed_signals}
     with subprocess.Popen(
         [sys.executable, *map(str, words)], env=ENVIRON, start_new_session=True, **options
     ) as process:

@@ -20,7 +20,7 @@ def assert_same_on_both_devices(script, **settings):
     settings |= WHOLE | {"total_timesteps": 1, "keep_every": 1}
     on_cpu, on_gpu = (train(script, device=device, **settings) for device in ("cpu", "cuda"))
     assert weights(on_gpu).is_cuda
-    start = torch.cat([x.flatten() for x in torch.load(on_cpu / "checkpoints" / "0000000000.pt")["agent"].values()])
+    start = weights(on_cpu, "checkpoints/0000000000.pt")
     assert (weights(on_gpu).cpu() - weights(on_cpu)).norm() < 0.01 * (weights(on_cpu) - start).norm()
     assert table(on_gpu / "episodes.csv") == table(on_cpu / "episodes.csv")
 

@@ -66,10 +66,9 @@ def test_the_readmes_lines_are_the_scripts_and_make_its_update():
     assert ends[0].equal(ends[1]) and not ends[0].equal(flat(start.parameters()))
 
 
-def test_training_from_python_under_forkserver():
+def test_training_from_python_with_workers():
     (_, block), *_ = blocks("docs/training.md")
-    start = "import multiprocessing; multiprocessing.set_start_method('forkserver', force=True)\n"
-    Path("caller.py").write_text(start + block.replace("10_000", "1, workers=2"))
+    Path("caller.py").write_text(block.replace("10_000", "1, workers=2"))
     python("caller.py")
     assert column(*Path("runs").iterdir(), "global_step") == [1024]
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from helpers import ENVIRON, ROOT, background, command, flags, python, refusal, train, wait_for_rows, weights
+from helpers import ENVIRON, ROOT, background, command, flags, python, refusal, table, train, wait_for_rows, weights
 
 import ppo_clip
 from closer_look import load
@@ -36,6 +36,15 @@ def test_every_env_is_closed_however_the_run_ends(ending):
         p.communicate(timeout=60)
     assert (p.returncode == 0) == (ending == "finish")
     assert len(list(Path().glob("closed-*"))) == 4 and not list(Path().glob("open-*"))
+
+
+def test_a_run_under_nohup_outlives_its_terminal():
+    nohup = "import signal, ppo_clip; signal.signal(signal.SIGHUP, signal.SIG_IGN); ppo_clip.main()"
+    with background("-c", nohup, *flags(env="toys:Drift-v0", total_timesteps=10**9, run_dir="run")) as p:
+        wait_for_rows("run", 1)
+        p.send_signal(signal.SIGHUP)
+        wait_for_rows("run", len(table("run/progress.csv")) + 3)
+        assert p.poll() is None
 
 
 class Threaded(toys.Drift):
