@@ -154,7 +154,8 @@ def verdict(updates: list[dict]) -> str:
     margin = t_95(len(updates)) * standard_error(changes) if len(updates) > 1 else interval(updates[0])
     return (
         f"{sum(row['surrogate'] > 0 for row in updates)} of {len(updates)} updates improved the surrogate.\n"
-        f"Of those, {count_clear(updates, -1)} clearly lowered the return and {count_clear(updates, 1)} raised it.\n"
+        f"Of those, {count_clear(updates, -1)} clearly lowered the return,\n"
+        f"and {count_clear(updates, 1)} clearly raised it.\n"
         f"Mean change: {number(changes.mean(), 0)} +- {number(margin, 0)}, from {number(origins.mean(), 0)}."
     )
 
@@ -193,7 +194,7 @@ if __name__ == "__main__":
     parser.add_argument("--grid", type=integer(2, 101), default=7, help="points along each axis")
     parser.add_argument("--random-norm", type=positive, help="the paper's is 2; else the one with the update's KL")
     parser.add_argument("--episodes", type=integer(2), help=f"per policy; else enough for {GRID_STEPS} steps")
-    parser.add_argument("--updates", type=integer(1), default=12, help="independent updates to judge")
+    parser.add_argument("--updates", type=integer(1), default=8, help="independent updates to judge")
     about = f"before and after each of those; else --episodes, or enough for {UPDATE_STEPS} steps"
     parser.add_argument("--update-episodes", type=integer(2), help=about)
     parser.add_argument("--step-samples", type=integer(1), help="env steps behind each update; else as in training")
