@@ -163,10 +163,10 @@ def verdict(updates: list[dict]) -> str:
 def draw_grid(ax: Any, grid: list[dict], column: str, title: str) -> None:
     side = math.isqrt(len(grid))
     ticks, values = np.linspace(0, REACH, side), np.reshape([row[column] for row in grid], (side, side)).T
-    ax.figure.colorbar(ax.pcolormesh(ticks, ticks, values), ax=ax)
+    ax.figure.colorbar(ax.pcolormesh(ticks, ticks, values), ax=ax, label=column)
     ax.plot([0, 1], [0, 0], "o-", color="red", markevery=[1])
     ax.set(xlabel="multiples of a real update (red)", title=title)
-    ax.set_ylabel(f"multiples of a random step of norm {grid[0]['random_norm']:.2g}")
+    ax.set_ylabel(f"multiples of a random step\nof norm {grid[0]['random_norm']:.2g}")
     ax.grid(False)
 
 
@@ -174,12 +174,15 @@ def draw(rows: list[dict], name: str) -> Figure:
     steps = [(step, list(group)) for step, group in groupby(rows, itemgetter("global_step"))]
     judged = [row for row in rows if row["measure"] == "update"]
     harmful = f"{count_clear(judged, -1)} of {len(judged)} updates raised the surrogate and clearly lowered the return"
-    figure, axes = panels(len(steps), 3, f"{name}: {harmful}")
+    maps = "The maps, around one other update, would look alike if the surrogate followed the true return."
+    figure, axes = panels(len(steps), 3, f"{name}: {harmful} (right).\n{maps}")
+    figure.set_size_inches(figure.get_size_inches() * [1.15, 1.1])  # room for the colour bars and the verdict
+    figure.set_layout_engine("constrained", wspace=0.06)
     for (step, at_step), (left, middle, right) in zip(steps, axes, strict=True):
         grid, updates = ([row for row in at_step if row["measure"] == kind] for kind in ("grid", "update"))
         draw_grid(left, grid, "surrogate", f"Surrogate gain after {step:,} steps")
-        noise = number(np.median([row["return_error"] for row in grid]), 0)
-        draw_grid(middle, grid, "return", f"True return (s.e. {noise})")
+        noise = number(np.median([t_95(row["episodes"]) * row["return_error"] for row in grid]), 0)
+        draw_grid(middle, grid, "return", f"True return, each to about +- {noise}")
         gain, change, margin = np.array([[r["surrogate"], r["change"], interval(r)] for r in updates]).T
         right.errorbar(gain, change, margin, fmt="o", markersize=3, linewidth=0.8)
         right.axhline(0, color="grey", linewidth=0.8)
